@@ -18,7 +18,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if HAS_TRITON and not HAS_GPU:
-    import quick_interpreter  # noqa: F401
+    from support import quick_interpreter  # noqa: F401
 
 # Inductor's disk cache ignores changes to an op's schema, so each run starts without one. Workers inherit the folder.
 if "PYTEST_XDIST_WORKER" not in os.environ:

@@ -1,0 +1,92 @@
+"""A small run of each GPU kernel and layout, with good and bad index values, for compute-sanitizer:
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no \\
+        python -m pytest tests/kernels/test_memcheck.py
+
+Without the caching allocator each tensor is an allocation of its own, so a stray access is seen. Inputs are made and
+results are judged on the CPU, so nothing else runs on the GPU. API errors are left out because cuda.bindings, as it
+loads, asks the driver for entry points that it may not have.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support.cases import Call, Case
+from support.gradients import Training
+from support.layouts import lay_out
+
+import attn_ops
+
+pytestmark = pytest.mark.gpu
+
+# Sequence 1 is for a decode kernel and sequence 2 for a prefill kernel. The last ends where the tensors do.
+PAGED = Case("paged", (0, 1, 70, 2, 9), (5, 300, 201, 0, 33), group=2, kv_heads=2)
+SPLIT = replace(PAGED, q_lens=(1, 1, 20), k_lens=(17, 2500, 2100))
+OPTIONS = {"window_left": 90, "sinks": torch.float32, "seq_starts": (0, 250, 7, 0, 40), "index_dtype": torch.int64}
+FOR_BOTH = {
+    "paged": PAGED,
+    "split_keys": SPLIT,
+    "packed": replace(PAGED, op="prefill", margins=(3, 0)),
+    "older_layout_in_fp8": replace(PAGED, k_layout="x_packed", v_layout="transposed", fp8=torch.float8_e4m3fn),
+    "drafts_in_odd_pages": replace(PAGED, page_size=5, draft=9, head_sizes=(80, 80), **OPTIONS),
+}
+FOR_CUDA = {
+    "many_tiles": replace(PAGED, q_lens=(9,) * 140, k_lens=(12,) * 140),
+    "many_dense_tiles": replace(PAGED, op="prefill", q_form="dense", q_lens=(9,) * 140, k_lens=(12,) * 140),
+    "dense": replace(PAGED, op="prefill", q_form="dense", q_lens=(70,) * 3, k_lens=(131,) * 3, head_sizes=(80, 80)),
+    "unaligned": replace(PAGED, op="prefill", q_layout="odd_rows", k_layout="from_element_1", v_layout="every_other"),
+    "contiguous_cache": replace(SPLIT, op="decode", q_form="single", q_lens=(1, 1, 1), page_size=1),
+    "head_major": replace(PAGED, k_layout="head_major", v_layout="head_major", **OPTIONS),
+    "older_layout": replace(PAGED, k_layout="x_packed", v_layout="transposed", page_size=8),
+    "fp8": replace(PAGED, fp8=torch.float8_e5m2, as_uint8=True, k_scale="each", v_scale="one"),
+    "batch_invariant": replace(SPLIT, batch_invariant=True),
+}
+RUNS = [("triton", name) for name in FOR_BOTH] + [("cuda", name) for name in FOR_BOTH | FOR_CUDA]
+
+
+@pytest.mark.parametrize(("backend", "name"), RUNS)
+def test_attention_stays_inside_its_tensors(backend, device, name):
+    call = Call((FOR_BOTH | FOR_CUDA)[name], device, oracle_device="cpu")
+    for argument in ("seq_lens", "block_table", "cu_seqlens_q", "cu_seqlens_k"):
+        if argument not in call.arguments:
+            continue
+        for value in (-7, 5000, 2**31 - 1):
+            bad = call.arguments[argument].to("cpu", copy=True)
+            bad[1:3] = value
+            result = call.launch(backend, **{argument: bad.to(device)})
+            if not argument.startswith("cu_seqlens"):
+                call.assert_right(*result, spoiled=(1, 2), note=f"{argument}[1:3] = {value}:")
+    call.assert_right(*call.launch(backend))
+
+
+@pytest.mark.parametrize(("dropout_p", "batch_invariant"), [(0.0, True), (0.3, False)])
+def test_backward_stays_inside_its_tensors(device, dropout_p, batch_invariant):
+    """Without `batch_invariant`, each block of keys is split."""
+    case = Case("prefill", (0, 301, 270), (5, 70, 33), margins=(3, 0), group=8, batch_invariant=batch_invariant)
+    call = Training(replace(case, causal=False, head_sizes=(40, 56)), device, dropout_p, oracle_device="cpu")
+    for argument in ("cu_seqlens_q", "cu_seqlens_k"):
+        for value in (-7, 2**31 - 1):
+            bad = call.arguments[argument].to("cpu", copy=True)
+            bad[1:3] = value
+            call.differentiate("triton", **{argument: bad.to(device)})
+    call.assert_gradients_right(call.differentiate("triton"))
+
+
+@pytest.mark.parametrize("older_layout", [False, True])
+def test_write_cache_stays_inside_its_tensors(device, older_layout):
+    dtype = torch.float8_e4m3fn if older_layout else torch.float16
+    blank = torch.zeros(3, 16, 3, 80, dtype=dtype)
+    k_cache = lay_out(*((blank.view(3, 16, 3, 5, 16), "x_packed") if older_layout else (blank, "contiguous")), device)
+    v_cache = lay_out(blank, "transposed" if older_layout else "contiguous", device)
+    rows = torch.ones(7, 3, 80, dtype=torch.float16).to(device)
+    attn_ops.write_cache(
+        rows, rows, k_cache, v_cache, torch.tensor([0, -1, 48, 2**31 - 1, 2**40, -(2**40), 47]).to(device)
+    )
+    for cache in (k_cache, v_cache):
+        assert cache.cpu().float().reshape(48, -1).mean(1).tolist() == [1] + [0] * 46 + [1]
+
+
+def test_merge_stays_inside_its_tensors(device):
+    out, lse = torch.ones(7, 3, 80, dtype=torch.float16).to(device), torch.zeros(7, 3).to(device)
+    assert (attn_ops.merge(out, lse, out, lse)[0].cpu() == 1).all()

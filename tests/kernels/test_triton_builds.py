@@ -1,0 +1,137 @@
+"""The Triton kernels build for each chip, and fit its shared memory. None of this needs a GPU.
+
+Triton fixes at import whether kernels are compiled or interpreted, so the builds run in a process of their own: this
+file, as a script, which prints one line of JSON for each call.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from attn_ops._problem import paged_problem, prefill_problem
+
+pytest.importorskip("triton")
+
+# Multiprocessors, and the bytes of shared memory that one program can have. Each further program takes 1 KiB more.
+CHIPS = {80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def prefill(dim, dtype=torch.bfloat16, **options):
+    q, k, v = (empty(4, 4096, heads, dim, dtype=dtype) for heads in (32, 8, 8))
+    return prefill_problem(q, k, v, **options)
+
+
+def paged(dim, v_dim, queries, dtype=torch.bfloat16, stored=None, older_layout=False, draft=False, **options):
+    stored = stored or dtype
+    k, v = empty(999, 16, 8, dim, dtype=stored), empty(999, 16, 8, v_dim, dtype=stored)
+    if older_layout:
+        x = 16 // stored.itemsize
+        k = empty(999, 8, dim // x, 16, x, dtype=stored).permute(0, 3, 1, 2, 4)
+        v = empty(999, 8, v_dim, 16, dtype=stored).permute(0, 3, 1, 2)
+    mask = empty(64, queries, 64, dtype=torch.bool) if draft else None
+    return paged_problem(
+        empty(64, queries, 32, dim, dtype=dtype), k, v, empty(64, 256), empty(64), draft_mask=mask, **options
+    )
+
+
+BIASED = {"softcap": 30.0, "alibi_slopes": empty(32, dtype=torch.float32)}
+
+# The call, and the chips to build it for. sm_80, sm_89 and sm_120 share their tilings, so they take turns.
+CALLS = {
+    "prefill 64": (prefill(64), [90]),
+    "prefill 128": (prefill(128), [89, 90]),
+    "prefill 256": (prefill(256, torch.float16), [90, 120]),
+    "prefill float32 256": (prefill(256, torch.float32, **BIASED), [120]),
+    "prefill unaligned 100": (prefill(100), [80]),
+    "decode 128": (paged(128, 128, 1), [80, 89, 90, 120]),
+    "decode 256 invariant": (paged(256, 256, 1, batch_invariant=True), [89, 90]),
+    "decode older layout": (paged(128, 128, 1, older_layout=True), [90]),
+    "decode e4m3": (paged(128, 128, 1, stored=E4M3, **BIASED), [80, 90]),
+    "decode float32 e5m2": (paged(128, 128, 1, torch.float32, E5M2), [90]),
+    "decode 576": (paged(576, 512, 1), [120]),
+    "draft 256": (paged(256, 256, 16, draft=True, softcap=30.0, older_layout=True), [89, 90]),
+    "chunk 192 e4m3": (paged(192, 128, 512, stored=E4M3, **BIASED), [90, 120]),
+    "chunk 576": (paged(576, 512, 512, older_layout=True, **BIASED), [89, 90]),
+}
+# The usual calls, whose speed rests on pipelined 16-byte copies and on matrix products that are not serialised.
+TUNED = ["prefill 64", "prefill 128", "prefill 256", "decode 128", "decode older layout", "decode e4m3"]
+
+DROPPED = {"dropout_p": 0.1, **BIASED}
+BACKWARD_CALLS = {
+    "backward 64": (prefill(64), [90]),
+    "backward 128": (prefill(128), [80, 89, 90]),
+    "backward 256": (prefill(256), [90, 120]),
+    "backward 256 with options": (prefill(256, **DROPPED), [90]),
+    "backward float32 256": (prefill(256, torch.float32, **DROPPED), [120]),
+}
+CALLS |= BACKWARD_CALLS | {"prefill 128 with dropout": (prefill(128, dropout_p=0.1), [90])}
+
+
+def build_all(capability):
+    from triton.backends.compiler import GPUTarget
+
+    from attn_ops._backends.triton import launches, rowwise, runtime
+    from attn_ops._backends.triton.backward import launches as backward
+
+    def report(name, stages):
+        builds = []
+        for kernel, config in stages:
+            built = runtime.build(kernel, config, GPUTarget("cuda", capability, 32))
+            sass = built.asm["sass"] if capability == 90 else ""
+            builds.append(
+                {
+                    "shared": built.metadata.shared,
+                    "residents": getattr(config, "residents", 1),
+                    "wide_copies": "cp.async.cg.shared.global" in built.asm["ptx"],
+                    "serialised": sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA") > 0,
+                    "fp8_products": any(
+                        "mma" in line and (".e4m3" in line or ".e5m2" in line) for line in built.asm["ptx"].splitlines()
+                    ),
+                }
+            )
+        print(json.dumps([name, builds]), flush=True)
+
+    chip = runtime.Chip(capability, *CHIPS[capability])
+    for name, (problem, capabilities) in CALLS.items():
+        if capability in capabilities:
+            plan = backward.plan if name in BACKWARD_CALLS else launches.plan
+            report(name, [(stage.kernel, stage.config) for stage in plan(problem, chip)])
+    early = capability == 90
+    write = rowwise.row_config(torch.bfloat16, 128, early, 8, E4M3)
+    report(
+        "rowwise", [(rowwise.write_rows, write), (rowwise.merge_rows, rowwise.row_config(torch.float16, 128, early))]
+    )
+
+
+@pytest.mark.parametrize("capability", CHIPS)
+def test_kernels_build_and_fit(capability):
+    root = str(Path(__file__).parents[2])
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": root}
+    run = subprocess.run([sys.executable, __file__, str(capability)], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-4000:]
+    results = dict(json.loads(line) for line in run.stdout.splitlines())
+    assert set(results) == {name for name, (_, chips) in CALLS.items() if capability in chips} | {"rowwise"}
+
+    for name, builds in results.items():
+        for built in builds:
+            assert (built["shared"] + 1024) * built["residents"] <= CHIPS[capability][1] + 1024, (name, built)
+            assert not built["fp8_products"], name
+        if name in TUNED:
+            assert builds[0]["wide_copies"], name
+            assert not builds[0]["serialised"], name
+        if name in BACKWARD_CALLS and "float32" not in name:
+            assert all(built["wide_copies"] and not built["serialised"] for built in builds), name
+
+
+if __name__ == "__main__":
+    build_all(int(sys.argv[1]))

@@ -1,0 +1,101 @@
+"""The package as a user gets it: built from a copy of the sources, installed, and run far from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib.metadata import distributions
+from pathlib import Path
+
+import pytest
+from packaging.version import Version
+
+ROOT = Path(__file__).parents[2]
+# With a setuptools that can make wheels the build needs no network. Without one, the build fetches its own.
+OFFLINE = any(Version(found.version) >= Version("70.1") for found in distributions(name="setuptools"))
+
+USE = """
+import sys
+import torch
+import attn_ops
+
+site, device = sys.argv[1:]
+assert attn_ops.__file__.startswith(site), attn_ops.__file__
+assert not torch.cuda.is_initialized()
+q = torch.zeros(1, 1, 64, dtype=torch.float16, device=device)
+v_cache = torch.arange(1, 33, dtype=torch.float16, device=device).view(2, 16, 1, 1).repeat(1, 1, 1, 64)
+table, lengths = (torch.tensor(values, dtype=torch.int32, device=device) for values in ([[0, 1]], [17]))
+backend = "torch" if device == "cpu" else "cuda"
+out = torch.ops.attn.paged(q, torch.zeros_like(v_cache), v_cache, table, lengths, backend=backend)
+print(out.float().mean().item())
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def copy_sources(folder):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    for name in ("attn_ops", "csrc"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    return folder
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def install_and_use(requirement, folder, device):
+    site = folder / "site"
+    offline = ["--no-index", "--no-build-isolation"] if OFFLINE else []
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", *offline, "--target", site, requirement)
+
+    environment = {name: value for name, value in os.environ.items() if name not in ("CUDA_HOME", "CUDA_PATH")}
+    environment["PATH"] = os.pathsep.join(entry for entry in os.get_exec_path() if not shutil.which("nvcc", path=entry))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    environment["ATTN_OPS_CACHE_DIR"] = str(folder / "cache")  # so that the installed sources are compiled
+    return float(run(sys.executable, "-c", USE, site, device.type, cwd=folder, env=environment))
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    return copy_sources(tmp_path_factory.mktemp("sources"))
+
+
+@pytest.fixture(scope="module")
+def wheel(sources, tmp_path_factory):
+    """Built by way of the source distribution, which is so tested too."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", *(["--no-isolation"] if OFFLINE else []), "--outdir", folder, sources)
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+def test_wheel_is_pure_python_and_carries_everything(sources, wheel):
+    assert wheel.name.endswith("-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+    metadata = {name for name in names if ".dist-info/" in name}
+    kernels = {f"attn_ops/csrc/{name}" for name in files_in(sources / "csrc") if not name.endswith(".md")}
+    assert any(name.endswith(".cu") for name in kernels)
+    assert names - metadata == {f"attn_ops/{name}" for name in files_in(sources / "attn_ops")} | kernels
+    assert "attn_ops/py.typed" in names
+    assert any(name.endswith("/LICENSE") for name in metadata)
+
+
+def test_wheel_runs_outside_the_checkout(wheel, tmp_path, device):
+    assert install_and_use(wheel, tmp_path, device) == pytest.approx(9, abs=0.02)
+
+
+@pytest.mark.skipif(shutil.which("git") is None, reason="git is not installed")
+def test_git_install_runs_outside_the_checkout(tmp_path, tmp_path_factory, device):
+    repository = copy_sources(tmp_path_factory.mktemp("repository"))
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--message", "Sources"]):
+        run("git", *identity, *command, cwd=repository)
+    assert install_and_use(f"git+{repository.as_uri()}", tmp_path, device) == pytest.approx(9, abs=0.02)

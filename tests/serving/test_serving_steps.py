@@ -1,0 +1,244 @@
+"""A step over a PagedKVCache: from DecodeGraphs, compiled, exported, and run for a long time."""
+
+import gc
+import random
+import sys
+from functools import partial
+
+import pytest
+import torch
+from support.backends import HAS_GPU
+from torch._dynamo.utils import counters
+
+import attn_ops
+from attn_ops.serving import DecodeGraphs, OutOfPagesError, PagedKVCache, compile_kernels
+
+HEADS, HEAD_SIZE = 4, 128
+DTYPE = torch.bfloat16 if HAS_GPU else torch.float32
+
+
+def new_cache(device, **changes):
+    sizes = {"layers": 2, "kv_heads": 1, "head_size": HEAD_SIZE, "pages": 40, "max_sequences": 6, "max_length": 160}
+    return PagedKVCache(**sizes | {"dtype": DTYPE, "device": device} | changes)
+
+
+def model(layers, step, x, **options):
+    """x is `[T, H, D]`. It only selects and attends, so eager, compiled and replayed runs round alike."""
+    for k_cache, v_cache in layers:
+        attn_ops.write_cache(x[:, :1], x[:, 1:2], k_cache, v_cache, step.slots)
+        x = attn_ops.paged(x, k_cache, v_cache, step.block_table, step.seq_lens, step.cu_seqlens_q, **options)
+    return x
+
+
+def inputs(tokens, device):
+    return torch.randn(tokens, HEADS, HEAD_SIZE, dtype=DTYPE, device=device)
+
+
+def assert_same(result, expected):
+    """Padding may change how a GPU divides the keys, and so the rounding."""
+    torch.testing.assert_close(result, expected, **({"atol": 0.05, "rtol": 0.02} if HAS_GPU else {}))
+
+
+class Twins:
+    """Two caches that are asked the same things. The second is run eagerly, as the reference for the first."""
+
+    def __init__(self, device, lengths):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        self.device, self.cache, self.reference = device, new_cache(device), new_cache(device)
+        for cache in (self.cache, self.reference):
+            self.sequences = [cache.add() for _ in lengths]
+        self.eager, self.chance = partial(model, self.cache.layers), random.Random(0)
+        self.check(self.eager, dict(zip(self.sequences, lengths, strict=True)))
+
+    def check(self, run, counts):
+        x = inputs(sum(counts.values()), self.device)
+        result = run(self.cache.extend(counts), x)
+        expected = model(self.reference.layers, self.reference.extend(counts), x)
+        assert_same(result, expected)
+        assert_same(self.cache.layers, self.reference.layers)
+        return result, expected
+
+    def decode(self, run, batch=3):
+        return self.check(run, dict.fromkeys(self.chance.sample(self.sequences, batch), 1))
+
+
+def test_graphs_match_eager_and_their_padding_writes_nothing(device):
+    twins, calls = Twins(device, [1, 15, 16, 31, 70, 5]), []
+
+    def counted(step, x):
+        calls.append(len(x))
+        return twins.eager(step, x)
+
+    graphs = DecodeGraphs(counted, twins.cache, [inputs(1, device)], batch_sizes=[4, 2])
+    calls.clear()
+    # Each padded step follows one that used the rows that are now padding.
+    results = [twins.decode(graphs, batch) for batch in (3, 4, 1, 6, 3, 2, 1)]
+    twins.check(graphs, {twins.sequences[0]: 3})
+    twins.decode(graphs, 1)
+    assert calls == ([6, 3] if HAS_GPU else [4, 4, 2, 6, 4, 2, 2, 3, 2])
+    for result, expected in results:  # later replays have left them alone
+        assert_same(result, expected)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda twins: DecodeGraphs(twins.eager, twins.cache, [inputs(1, twins.device)], batch_sizes=[1, 6]),
+        lambda twins: compile_kernels(twins.cache, heads=HEADS, progress=False),
+    ],
+    ids=["DecodeGraphs", "compile_kernels"],
+)
+def test_preparing_leaves_live_pages_and_a_pending_step_alone(device, prepare):
+    twins = Twins(device, [3, 20, 33])
+
+    def prepare_and_run(step, x):
+        assert_same(twins.cache.layers, twins.reference.layers)
+        prepare(twins)
+        assert_same(twins.cache.layers, twins.reference.layers)
+        return twins.eager(step, x)
+
+    prepare(twins)  # the buffers hold a step that has run
+    twins.decode(prepare_and_run)
+
+
+def test_what_is_made_in_inference_mode_works_outside_it():
+    with torch.inference_mode():
+        cache = new_cache("cpu")
+        graphs = DecodeGraphs(lambda step, x: {"sum": step.seq_lens + x}, cache, [torch.ones(1)], batch_sizes=[2])
+    assert graphs(cache.extend({cache.add(): 1}), torch.ones(1))["sum"].tolist() == [2]
+
+
+@pytest.mark.parametrize("change", ["fork", "free"])
+def test_graphs_refuse_a_step_whose_sequence_has_changed_since(change):
+    cache, x = new_cache("cpu"), torch.ones(1)
+    graphs = DecodeGraphs(lambda step, x: step.seq_lens + x, cache, [x], batch_sizes=[1])
+    running, other = cache.add(), cache.add()
+    step = cache.extend({running: 1})
+    getattr(cache, change)(other)
+    assert graphs(step, x).tolist() == [2]
+    getattr(cache, change)(running)
+    with pytest.raises(ValueError, match="before its sequences change"):
+        graphs(step, x)
+
+
+def test_graphs_refuse_what_they_would_run_wrongly():
+    cache, x = new_cache("cpu"), torch.zeros(2, 3)
+    graphs = DecodeGraphs(lambda step, x: x, cache, [x], batch_sizes=[2])
+    counts = {cache.add(): 1, cache.add(): 1}
+    old, step = cache.extend(counts), cache.extend(counts)
+    with pytest.raises(ValueError, match="last extend"):
+        graphs(old, x)
+    with pytest.raises(TypeError, match="2 inputs were given"):
+        graphs(step, x, x)
+    for wrong in (x[:1], x[:, :1], x.double(), x.to("meta")):
+        with pytest.raises(ValueError, match=r"input 0 is .* must be torch.float32 \[2, 3\] on cpu"):
+            graphs(step, wrong)
+    with pytest.raises(ValueError, match="from 1 to max_sequences = 6"):
+        DecodeGraphs(lambda step, x: x, cache, [x], batch_sizes=[7])
+    with pytest.raises(ValueError, match=r"returned shape \[3\] for 2 sequences"):
+        DecodeGraphs(lambda step, x: x.sum(0), cache, [x], batch_sizes=[2])
+    with pytest.raises(TypeError, match="list or tuple"):
+        DecodeGraphs(lambda step, x: x, cache, x, batch_sizes=[2])
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_runs_100_steps_from_one_graph(device, monkeypatch):
+    twins = Twins(device, [1, 15, 40])
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(id(graph)) or replay(graph))
+    counters.clear()
+    compiled = torch.compile(lambda step, x: twins.eager(step, x), fullgraph=True, mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(100):
+            twins.decode(lambda step, x: compiled(step, x).clone())
+    assert counters["stats"]["unique_graphs"] == 1
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    assert len(set(replays)) == 1
+    assert len(replays) >= 98  # the first call warms up, and the second records
+
+
+def test_an_exported_decode_step_survives_saving_and_serves_any_batch(device, tmp_path):
+    class Decode(torch.nn.Module):
+        def forward(self, layers, step, x):
+            return model(layers, step, x)
+
+    twins = Twins(device, [1, 15, 40, 7])
+    other = new_cache(device)
+    step, x = other.extend({other.add(): 1 for _ in range(3)}), inputs(3, device)
+    shapes = torch.export.ShapesCollection()
+    for t in (step.block_table, step.seq_lens, step.slots, step.positions, x):
+        shapes[t] = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(Decode(), (other.layers, step, x), dynamic_shapes=shapes)
+    torch.export.save(program, tmp_path / "decode.pt2")
+    loaded = partial(torch.export.load(tmp_path / "decode.pt2").module(), twins.cache.layers)
+    for batch in (3, 4, 2):
+        twins.decode(loaded, batch)
+
+
+def test_compile_kernels_leaves_nothing_to_build(device, capsys):
+    """Without a GPU this counts the builds that Triton would make."""
+    pytest.importorskip("triton")
+    from attn_ops._backends.triton.runtime import load
+
+    loaders, options = [load], {"softcap": 30.0, "backend": "cuda" if HAS_GPU else "triton"}
+    if HAS_GPU:
+        from attn_ops._backends.cuda.compiler import load_kernel
+
+        loaders.append(load_kernel)
+    cache = new_cache(device, layers=1, max_sequences=3, max_step_tokens=40)
+    compile_kernels(cache, heads=HEADS, **options)
+    assert "100%" in capsys.readouterr().err
+    built = [loader.cache_info().currsize for loader in loaders]
+    sequences = [cache.add() for _ in range(3)]
+    for counts in ([1], [37], [1, 1, 1], [2, 2], [7, 7, 7], [1, 30, 1], [6]):
+        step = cache.extend(dict(zip(sequences, counts, strict=False)))
+        model(cache.layers, step, inputs(sum(counts), device), **options)
+    assert [loader.cache_info().currsize for loader in loaders] == built
+
+
+def test_compile_kernels_takes_fp8_scales_and_a_draft_mask():
+    cache = new_cache("cpu", dtype=torch.float8_e4m3fn, v_head_size=64, max_step_tokens=8)
+    options = {"k_scale": torch.ones(1), "draft_mask": torch.ones(2, 4, 4, dtype=torch.bool)}
+    with pytest.raises(TypeError, match="needs that of the queries"):
+        compile_kernels(cache, heads=HEADS, **options)
+    compile_kernels(cache, heads=HEADS, dtype=torch.bfloat16, **options)
+
+
+def test_arriving_and_leaving_requests_grow_no_memory(device):
+    cache, x = new_cache(device, layers=1, pages=12), inputs(160, device)
+    graphs = DecodeGraphs(partial(model, cache.layers), cache, [x], batch_sizes=[2, 4])
+    ends, shortages = {}, 0
+
+    def memory_after(steps):
+        """Objects on the host, and bytes that are allocated, reserved and pinned, once every request has left."""
+        nonlocal shortages
+        chance = random.Random(0)  # so that the longer run begins with the shapes of the shorter
+        for _ in range(steps):
+            counts = dict.fromkeys(ends, 1)
+            if len(ends) < 6 and (not ends or chance.random() < 0.3):
+                sequence = cache.fork(min(ends)) if ends and chance.random() < 0.3 else cache.add()
+                counts[sequence] = 1 if cache.length(sequence) else chance.choice([9, 40])
+                ends[sequence] = min(160, cache.length(sequence) + counts[sequence] + chance.randrange(30))
+            try:
+                graphs(cache.extend(counts), x[: sum(counts.values())])[0, 0, 0].item()
+            except OutOfPagesError:
+                shortages, ends[max(ends)] = shortages + 1, 0
+            for sequence in [sequence for sequence, end in ends.items() if cache.length(sequence) >= end]:
+                cache.free(sequence)
+                del ends[sequence]
+        while ends:
+            cache.free(ends.popitem()[0])
+        assert cache.free_pages == 12
+        gc.collect()
+        if not HAS_GPU:
+            return sys.getallocatedblocks(), 0, 0, 0
+        pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"]
+        return sys.getallocatedblocks(), torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), pinned
+
+    steps = 10_000 if HAS_GPU else 1000
+    before, after = memory_after(1000), memory_after(steps)
+    assert shortages
+    # Slack for a shape or a size of block that the first steps did not meet; a leak would grow with every step.
+    slack = (steps // 4, 0, 2**21, 2**14)
+    assert all(b - a <= most for a, b, most in zip(before, after, slack, strict=True)), (before, after)

@@ -1,0 +1,1 @@
+"""What tests share: cases, the oracle, and how close a result must be."""
