@@ -18,6 +18,8 @@ from attn_ops._api import (
 )
 from attn_ops._explain import explain
 
+__version__ = "0.2.0"
+
 __all__ = [
     "decode",
     "decode_with_lse",

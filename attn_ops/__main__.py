@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import attn_ops
-from attn_ops._ops.checks import BACKEND_NAMES
+from attn_ops._options import BACKEND_NAMES
 
 TOKENS, PAGE_SIZE, HEADS, KV_HEADS, HEAD_SIZE = 48, 16, 8, 2, 128
 TOLERANCE = 2e-3  # relative; float16 rounds to within 5e-4

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_ops._dropout import kept
-from attn_ops._ops.checks import check_dropout_p, check_seed
+from attn_ops._options import one_int64, probability
 
 
 class Options(TypedDict, total=False):
@@ -73,8 +73,8 @@ def dropout_mask(seed: Tensor, dropout_p: float, shape: Sequence[int]) -> Tensor
 
     An entry does not depend on `shape`, so for packed input pass the longest lengths and cut each sequence's corner.
     """
-    check_seed("seed", seed)
-    check_dropout_p(dropout_p)
+    one_int64("seed", seed)
+    probability("dropout_p", dropout_p)
     if len(shape) != 4 or any(size < 0 for size in shape):
         raise ValueError(f"shape is {list(shape)}, but must be [B, H, Sq, Sk]")
     b, h, i, j = (torch.arange(size, device=seed.device) for size in shape)

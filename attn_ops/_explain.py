@@ -1,14 +1,25 @@
 """Which backend a call gets, and why the others don't get it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from attn_ops._backends.choice import choose, reasons_against_others
-from attn_ops._ops.checks import check_attention
-from attn_ops._ops.run import process_backend
-from attn_ops._problem import LOWERINGS, paged_problem
+from attn_ops._ops.run import CHECKS, process_backend
+from attn_ops._problem import (
+    LOWERINGS,
+    Backward,
+    CacheWrite,
+    Call,
+    Merge,
+    Results,
+    lse_dtype,
+    paged_problem,
+    prefill_problem,
+)
 
 
 @dataclass(frozen=True)
@@ -22,16 +33,40 @@ class Explanation:
         return "\n".join([f"backend: {self.backend}", *(f"  not {name}: {why}" for name, why in self.declined.items())])
 
 
+def _backward(*args: Any, **options: Any) -> Backward:
+    """With stand-ins for the results, and for the seed that the forward pass would draw."""
+    p = prefill_problem(*args, **options)
+    CHECKS[p.kind](p)
+    if p.dropout_p and p.dropout_seed is None:
+        p = p.replace(dropout_seed=p.q.new_empty(1, dtype=torch.int64))
+    out, lse = p.q.new_empty(()).expand(p.out_shape), p.q.new_empty((), dtype=lse_dtype(p.q.dtype))
+    return Backward(p, Results(out, None, out, lse.expand(p.out_shape[:-1])))
+
+
+def _paged_into(out: Tensor, *args: Any, **options: Any) -> Call:
+    return paged_problem(*args, out=out, **options)
+
+
+_CALLS: dict[str, Callable[..., Call]] = {
+    **{name + suffix: lower for suffix in ("", "_with_lse") for name, lower in LOWERINGS.items()},
+    "paged_into": _paged_into,
+    "prefill_backward": _backward,
+    "write_cache": CacheWrite,
+    "merge": Merge,
+}
+
+
 def explain(op: str, *args: Any, **options: Any) -> Explanation:
-    """Say which backend `auto` would pick for a call, without running it: `explain("paged", q, k_cache, ...)`."""
-    lowerings = LOWERINGS | {f"{name}_with_lse": lower for name, lower in LOWERINGS.items()}
-    lowerings["paged_into"] = lambda out, *rest, **named: paged_problem(*rest, out=out, **named)
-    if op not in lowerings:
-        raise ValueError(f"op is {op!r}, but must be one of {', '.join(lowerings)}")
-    known = {argument.name for argument in getattr(torch.ops.attn, op).default._schema.arguments}
-    if unknown := sorted(options.keys() - known):
+    """Say which backend `auto` would pick for a call, without running it: `explain("paged", q, k_cache, ...)`.
+
+    `op` is the name of any op, or "prefill_backward" with `prefill`'s arguments.
+    """
+    if op not in _CALLS:
+        raise ValueError(f"op is {op!r}, but must be one of {', '.join(_CALLS)}")
+    schema = getattr(torch.ops.attn, op.removesuffix("_backward")).default._schema
+    if unknown := sorted(options.keys() - {argument.name for argument in schema.arguments}):
         raise TypeError(f"{op} has no option {unknown[0]!r}")
-    problem = lowerings[op](*args, **options)
-    check_attention(problem)
-    backend = choose(problem, process_backend())
-    return Explanation(backend, reasons_against_others(problem, backend))
+    call = _CALLS[op](*args, **options)
+    CHECKS[call.kind](call)
+    backend = choose(call, process_backend())
+    return Explanation(backend, reasons_against_others(call, backend))

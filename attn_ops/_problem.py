@@ -1,16 +1,20 @@
-"""The one description of an attention call, and the one of a cache write.
+"""The descriptions of calls: attention, its backward pass, a cache write and a merge.
 
-Every op lowers to the same three questions: where a sequence's queries are, where its keys are, and which keys a
-row sees. Dense keys and contiguous caches are paged caches with one page a sequence; packed keys are one shared page.
+Every attention op lowers to the same three questions: where a sequence's queries are, where its keys are, and which
+keys a row sees. Dense keys and contiguous caches are paged caches with one page a sequence; packed keys are one
+shared page.
 """
 
-from collections.abc import Callable, Hashable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+from attn_ops._options import OPTIONS, Options
+from attn_ops._require import FP8_DTYPES
+
 OpName = Literal["prefill", "decode", "paged"]
 
 
@@ -43,12 +47,45 @@ def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _describe(tensors: tuple) -> list[Hashable]:
-    return [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in tensors]
+def _describe(values: Iterable[Any]) -> list[Hashable]:
+    return [(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) if isinstance(t, Tensor) else t for t in values]
 
 
-class Problem(NamedTuple):
+def _features(arguments: dict[str, Any], stored_dtype: torch.dtype) -> list[str]:
+    used = [name for name, value in arguments.items() if name in OPTIONS and OPTIONS[name].is_used(value)]
+    return [name for name in used if name != "backend"] + ["fp8"] * (stored_dtype in FP8_DTYPES)
+
+
+class Call(Protocol):
+    """What the way down from an op needs of any call."""
+
+    @property
+    def kind(self) -> str:
+        """The key of its kernels in a backend's `KERNELS`."""
+
+    @property
+    def backend(self) -> str:
+        """The one that it names, or "auto"."""
+
+    @property
+    def lead(self) -> Tensor:
+        """The tensor that gives its device and dtype."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it leaves a kernel nothing to read."""
+
+    def signature(self) -> Hashable:
+        """All that checks, backend and config may depend on. No tensor's values are part of it."""
+
+    def features(self) -> list[str]:
+        """The options that it uses, and "fp8" for such a cache. A kernel must support every one."""
+
+
+class Problem(Options):
     """An attention call's arguments, as given. The properties are meaningful once `check_attention` has passed."""
+
+    kind = "attention"
 
     op: OpName
     q: Tensor
@@ -58,34 +95,32 @@ class Problem(NamedTuple):
     cu_seqlens_k: Tensor | None = None
     block_table: Tensor | None = None
     seq_lens: Tensor | None = None
-    seq_starts: Tensor | None = None
-    seq_ends: Tensor | None = None
-    q_positions: Tensor | None = None
-    alibi_slopes: Tensor | None = None
-    sinks: Tensor | None = None
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
-    draft_mask: Tensor | None = None
-    dropout_seed: Tensor | None = None
     out: Tensor | None = None  # the caller's buffer, with any strides; without one the output is new and contiguous
     with_lse: bool = False
-    scale: float | None = None
-    causal: bool = True
-    window_left: int = -1
-    window_right: int = -1
-    softcap: float = 0.0
-    dropout_p: float = 0.0
-    cache_dtype: torch.dtype | None = None
-    batch_invariant: bool = False
-    backend: str = "auto"
+
+    def __init__(self, **arguments: Any) -> None:
+        self.__dict__ = arguments  # the rest are the class's defaults, so an option costs only the calls that use it
+
+    def replace(self, **changes: Any) -> "Problem":
+        return Problem(**(vars(self) | changes))
 
     def signature(self) -> Hashable:
-        """All that checks, backend and config may depend on. No tensor's values are part of it."""
-        fields: tuple[Any, ...] = self
-        return (self.op, *_describe(fields[_TENSORS]), *fields[_TENSORS.stop :])
+        arguments = vars(self)
+        return (*arguments, *_describe(arguments.values()))
+
+    def features(self) -> list[str]:
+        return _features(vars(self), self.stored_dtype)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: t for name, t in zip(self._fields, self, strict=True) if isinstance(t, Tensor)}
+        return {name: t for name, t in vars(self).items() if isinstance(t, Tensor)}
+
+    @property
+    def lead(self) -> Tensor:
+        return self.q
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.tokens, self.batch, self.pages, self.capacity)
 
     # Queries
 
@@ -170,9 +205,6 @@ class Problem(NamedTuple):
         return 0 if self.causal else self.window_right
 
 
-_TENSORS = slice(Problem._fields.index("q"), Problem._fields.index("with_lse"))
-
-
 def prefill_problem(
     q: Tensor,
     k: Tensor,
@@ -181,11 +213,12 @@ def prefill_problem(
     cu_seqlens_k: Tensor | None = None,
     **options: Any,
 ) -> Problem:
-    return Problem("prefill", q, k, v, cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, **options)
+    cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+    return Problem(op="prefill", q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **options)
 
 
 def decode_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, **options: Any) -> Problem:
-    return Problem("decode", q, k_cache, v_cache, None, None, None, seq_lens, **options)
+    return Problem(op="decode", q=q, k=k_cache, v=v_cache, seq_lens=seq_lens, **options)
 
 
 def paged_problem(
@@ -197,7 +230,16 @@ def paged_problem(
     cu_seqlens_q: Tensor | None = None,
     **options: Any,
 ) -> Problem:
-    return Problem("paged", q, k_cache, v_cache, cu_seqlens_q, None, block_table, seq_lens, **options)
+    return Problem(
+        op="paged",
+        q=q,
+        k=k_cache,
+        v=v_cache,
+        block_table=block_table,
+        seq_lens=seq_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        **options,
+    )
 
 
 LOWERINGS: dict[str, Callable[..., Problem]] = {
@@ -207,8 +249,12 @@ LOWERINGS: dict[str, Callable[..., Problem]] = {
 }
 
 
-class CacheWrite(NamedTuple):
+@dataclass
+class CacheWrite:
     """`write_cache`'s arguments, in its order."""
+
+    kind = "write_cache"
+    backend = "auto"
 
     k: Tensor
     v: Tensor | None
@@ -220,11 +266,53 @@ class CacheWrite(NamedTuple):
     cache_dtype: torch.dtype | None = None
 
     def signature(self) -> Hashable:
-        return (*_describe(self[:-1]), self.cache_dtype)
+        return tuple(_describe(vars(self).values()))
+
+    def features(self) -> list[str]:
+        return _features(vars(self), self.stored_dtype)
+
+    @property
+    def lead(self) -> Tensor:
+        return self.k
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.slots.numel() and self.k_cache.numel())
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k_cache.shape[2]
 
     @property
     def stored_dtype(self) -> torch.dtype:
         return self.cache_dtype or self.k_cache.dtype
+
+
+@dataclass
+class Merge:
+    """`merge`'s arguments, in its order."""
+
+    kind = "merge"
+    backend = "auto"
+
+    out_a: Tensor
+    lse_a: Tensor
+    out_b: Tensor
+    lse_b: Tensor
+
+    def signature(self) -> Hashable:
+        return tuple(_describe(vars(self).values()))
+
+    def features(self) -> list[str]:
+        return []
+
+    @property
+    def lead(self) -> Tensor:
+        return self.out_a
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.lse_a.numel()
 
 
 class Results(NamedTuple):
@@ -235,8 +323,33 @@ class Results(NamedTuple):
     out: Tensor
     lse: Tensor
 
+
+@dataclass
+class Backward:
+    """The backward pass of a prefill call."""
+
+    kind = "backward"
+
+    problem: Problem
+    results: Results
+
     def signature(self) -> Hashable:
-        return tuple(_describe(self))
+        return (self.problem.signature(), *_describe(self.results))
+
+    def features(self) -> list[str]:
+        return self.problem.features()
+
+    @property
+    def backend(self) -> str:
+        return self.problem.backend
+
+    @property
+    def lead(self) -> Tensor:
+        return self.problem.q
+
+    @property
+    def is_empty(self) -> bool:
+        return self.problem.is_empty
 
 
 class Gradients(NamedTuple):
@@ -249,3 +362,5 @@ class Gradients(NamedTuple):
 # What a backend prepares for a signature. A launch outlives its call, so it must hold no tensor.
 Launch = Callable[[Problem, Tensor, Tensor | None], None]  # (problem, out, lse); lse is contiguous
 BackwardLaunch = Callable[[Problem, Results], Gradients]
+WriteLaunch = Callable[[CacheWrite], None]
+MergeLaunch = Callable[[Merge, Tensor, Tensor], None]  # (merge, out, lse); both are contiguous

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attn_ops._backends.support import Support
 from attn_ops._problem import Launch, Problem
 
 # Best first: the version, its module, and the module that lists what its build left out.
@@ -60,13 +61,6 @@ def _why_no_version(p: Problem) -> str | None:
         return f"it needs tensors on an NVIDIA GPU of sm_80 or later, and q is on {p.q.device}"
     if p.q.dtype not in (torch.float16, torch.bfloat16):
         return f"it takes float16 and bfloat16, and q is {p.q.dtype}"
-    for name in ("sinks", "seq_starts", "seq_ends", "q_positions"):
-        if getattr(p, name) is not None:
-            return f"it has no {name}"
-    if p.dropout_p:
-        return "its dropout cannot follow dropout_seed"
-    if p.batch_invariant:
-        return "it divides its work by the batch, so it is not batch_invariant"
     if p.score_scale <= 0:
         return "it needs a positive scale"
     if p.batch > MOST_SEQUENCES:
@@ -172,12 +166,17 @@ def _launch(library: Library, p: Problem, out: Tensor, lse: Tensor | None) -> No
         lse.copy_(their_lse).masked_fill_(empty, -torch.inf).masked_fill_(out[..., 0].isnan(), torch.nan)
 
 
-def decline(p: Problem) -> str | None:
+def _decline(p: Problem) -> str | None:
     choice = _choose(p)
     return choice if isinstance(choice, str) else None
 
 
-def prepare(p: Problem) -> Launch:
+def _prepare(p: Problem) -> Launch:
     choice = _choose(p)
     assert isinstance(choice, Library), choice
     return partial(_launch, choice)
+
+
+# Its dropout cannot follow `dropout_seed`, and it divides its work by the batch, so it is not `batch_invariant`.
+_FEATURES = {"scale", "causal", "window_left", "window_right", "softcap", "alibi_slopes", "dropout_seed"}
+KERNELS = {"attention": Support(_FEATURES, _prepare, _decline)}

@@ -1,6 +1,6 @@
 """What a traced tensor aliases, and the refusal of writes that PyTorch would compile wrongly.
 
-PyTorch has no public way to ask any of this. tests/test_views.py fails if one of these private ways stops working.
+PyTorch has no public way to ask any of this. tests/compile/test_views.py fails if a private way stops working.
 """
 
 import warnings

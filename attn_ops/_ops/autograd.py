@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
@@ -75,11 +76,11 @@ class _Prefill(torch.autograd.Function):
         options = dict(zip(ctx.names, values[5:], strict=True))
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         *grads, grad_sinks = torch.ops.attn._prefill_backward(grad_out, grad_lse, out, lse, *values[:5], **options)
-        wanted = dict(zip(ctx.names, ctx.needs_input_grad[7:], strict=True))
-        named = {"sinks": grad_sinks} if wanted.get("sinks") else {}
-        if wanted.get("alibi_slopes"):
-            reason = "attn::prefill has no gradient for alibi_slopes; detach them"
-            named["alibi_slopes"] = torch.ops.attn._refuse_backward(grad_out, options["alibi_slopes"], reason)
+        named = {}
+        for name in compress(ctx.names, ctx.needs_input_grad[7:]):
+            reason = f"attn::prefill has no gradient for {name}; detach them"
+            refuse = partial(torch.ops.attn._refuse_backward, grad_out, options[name], reason)
+            named[name] = grad_sinks if name == "sinks" else refuse()
         return None, None, *grads, None, None, *map(named.get, ctx.names)
 
 

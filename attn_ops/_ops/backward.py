@@ -5,18 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_ops._backends.choice import rowwise_backend
+from attn_ops._ops import run
 from attn_ops._ops.checks import check_backward
 from attn_ops._ops.functional import register_kernels
-from attn_ops._ops.run import memo_for, process_backend
-from attn_ops._problem import Gradients, Problem, Results, prefill_problem
-
-MAX_DIM = 256
-
-
-def _without_keys(p: Problem, results: Results) -> Gradients:
-    delta = torch.zeros_like(results.lse) if results.grad_lse is None else -results.grad_lse
-    return Gradients(p.q.new_zeros(p.q.shape), p.k.new_zeros(p.k.shape), p.v.new_zeros(p.v.shape), delta)
+from attn_ops._problem import Backward, Results, prefill_problem
 
 
 def _sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
@@ -27,23 +19,13 @@ def _sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
 
 def _prefill_backward(*args: Any, **options: Any) -> tuple[Tensor, ...]:
     results, p = Results(*args[:4]), prefill_problem(*args[4:], **options)
-    backend = process_backend() if p.backend == "auto" else p.backend
-    memo = memo_for((p.signature(), results.signature(), backend, torch.backends.cuda.matmul.fp32_precision))
-    if not memo:
-        check_backward(p, results)
-        if max(p.dim, p.v_dim) > MAX_DIM:  # the fake lets this pass, so that the forward pass still compiles
-            raise NotImplementedError(
-                f"attn::prefill has a backward pass for head sizes up to {MAX_DIM}, but q has {p.dim} and v {p.v_dim}"
-            )
-        empty = 0 in (p.tokens, p.batch, p.capacity)
-        memo.append(_without_keys if empty else rowwise_backend(p.q, backend).prepare_backward(p))
-    *gradients, delta = memo[0](p, results)
+    *gradients, delta = run.differentiate(Backward(p, results))
     return *gradients, p.q.new_empty(0) if p.sinks is None else _sink_gradient(p.sinks, results.lse, delta)
 
 
 def _prefill_backward_fake(*args: Any, **options: Any) -> tuple[Tensor, ...]:
     p = prefill_problem(*args[4:], **options)
-    check_backward(p, Results(*args[:4]))
+    check_backward(Backward(p, Results(*args[:4])))
     sinks = p.q.new_empty(0) if p.sinks is None else p.sinks
     return tuple(t.new_empty(t.shape) for t in (p.q, p.k, p.v, sinks))
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from attn_ops._ops import run
-from attn_ops._ops.checks import check_attention
+from attn_ops._ops.checks import check_attention, check_merge
 from attn_ops._ops.schemas import LIBRARY
-from attn_ops._problem import LOWERINGS, Problem
+from attn_ops._problem import LOWERINGS, Merge, Problem
 
 REAL_KERNELS: dict[str, Callable] = {}
 
@@ -17,6 +17,11 @@ REAL_KERNELS: dict[str, Callable] = {}
 def _attend_fake(p: Problem) -> tuple[Tensor, Tensor | None]:
     check_attention(p)
     return run.new_results(p)
+
+
+def _merge_fake(*sides: Tensor) -> tuple[Tensor, Tensor]:
+    check_merge(m := Merge(*sides))
+    return run.new_merged(m)
 
 
 def _kernel(attend: Callable[[Problem], tuple], lower: Callable[..., Problem], with_lse: bool) -> Callable:
@@ -36,4 +41,4 @@ def register_kernels(name: str, real: Callable, fake: Callable) -> None:
 for _op, _lower in LOWERINGS.items():
     for _name, _with_lse in ((_op, False), (f"{_op}_with_lse", True)):
         register_kernels(_name, _kernel(run.attend, _lower, _with_lse), _kernel(_attend_fake, _lower, _with_lse))
-register_kernels("merge", run.merge, run.new_merged)
+register_kernels("merge", lambda *sides: run.merge(Merge(*sides)), _merge_fake)

@@ -5,6 +5,7 @@ a graph is functionalized, each mutating op is swapped for a private one that mu
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,9 +56,9 @@ def _swap_write_cache(mode: FunctionalTensorMode, op: Any, types: Any, args: tup
     apart = v_base is not k_base and (torch.compiler.is_exporting() or share_storage(k_base, v_base))
     with mode:
         if apart and w.v is not None and w.v_cache is not None:
-            keys = w._replace(v=None, v_cache=None, v_scale=None)
+            keys = replace(w, v=None, v_cache=None, v_scale=None)
             _write_on_bases(keys, k_base, k_base)
-            _write_on_bases(keys._replace(k=w.v, k_cache=w.v_cache, k_scale=w.v_scale), v_base, v_base)
+            _write_on_bases(replace(keys, k=w.v, k_cache=w.v_cache, k_scale=w.v_scale), v_base, v_base)
         else:
             _write_on_bases(w, k_base, v_base)
 

@@ -1,17 +1,21 @@
-"""The way down from an op: problem, checks, backend, launch. All but the launch is remembered for each signature."""
+"""The way down from an op: checks, backend, launch. All but the launch is remembered for each signature."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_ops._backends.choice import prepare_attention, rowwise_backend
+from attn_ops._backends.choice import prepare
 from attn_ops._dropout import draw_seed
-from attn_ops._ops.checks import check_attention, check_backend_name, check_cache_write, check_merge
+from attn_ops._ops.checks import check_attention, check_backward, check_cache_write, check_merge
 from attn_ops._ops.environment import reader
 from attn_ops._ops.values import check_attention_values, check_slots, values_are_checked
-from attn_ops._problem import CacheWrite, Problem, lse_dtype
+from attn_ops._options import backend_name
+from attn_ops._problem import Backward, CacheWrite, Call, Gradients, Merge, Problem, lse_dtype
+
+MAX_BACKWARD_DIM = 256
 
 _named_backend = reader("ATTN_OPS_BACKEND")
 
@@ -26,8 +30,35 @@ def process_backend() -> str:
     """What `auto` stands for in this process."""
     if not (name := _named_backend()):
         return "auto"
-    check_backend_name("ATTN_OPS_BACKEND", name)
+    backend_name("ATTN_OPS_BACKEND", name)
     return name
+
+
+def _check_runnable_backward(call: Backward) -> None:
+    """The fake lets a wide head pass, so that the forward pass still compiles."""
+    check_backward(call)
+    if max(dim := call.problem.dim, v_dim := call.problem.v_dim) > MAX_BACKWARD_DIM:
+        raise NotImplementedError(
+            f"attn::prefill has a backward pass for head sizes up to {MAX_BACKWARD_DIM}, but q has {dim} and v {v_dim}"
+        )
+
+
+CHECKS: dict[str, Callable[[Any], None]] = {
+    Problem.kind: check_attention,
+    Backward.kind: _check_runnable_backward,
+    CacheWrite.kind: check_cache_write,
+    Merge.kind: check_merge,
+}
+
+
+def _launch_for(call: Call) -> Callable:
+    backend = process_backend() if call.backend == "auto" else call.backend
+    tf32 = call.lead.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    memo = memo_for((call.signature(), backend, tf32))
+    if not memo:
+        CHECKS[call.kind](call)
+        memo.append(prepare(call, backend))
+    return memo[0]
 
 
 def new_results(p: Problem) -> tuple[Tensor, Tensor | None]:
@@ -37,40 +68,33 @@ def new_results(p: Problem) -> tuple[Tensor, Tensor | None]:
 
 
 def attend(p: Problem) -> tuple[Tensor, Tensor | None]:
-    backend = process_backend() if p.backend == "auto" else p.backend
-    tf32 = p.q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    memo = memo_for((p.signature(), backend, tf32))
-    if not memo:
-        check_attention(p)
-        memo.append(prepare_attention(p, backend))
+    launch = _launch_for(p)
     if values_are_checked(p.q):
         check_attention_values(p)
     if p.dropout_p and p.dropout_seed is None:
-        p = p._replace(dropout_seed=draw_seed(p.q))
+        p = p.replace(dropout_seed=draw_seed(p.q))
     out, lse = new_results(p)
-    memo[0](p, out, lse)
+    launch(p, out, lse)
     return out, lse
 
 
+def differentiate(call: Backward) -> Gradients:
+    return _launch_for(call)(call.problem, call.results)
+
+
 def write_cache(w: CacheWrite) -> None:
-    backend = process_backend()
-    memo = memo_for((w.signature(), backend))
-    if not memo:
-        check_cache_write(w)
-        memo.append(rowwise_backend(w.k, backend).write_cache)
+    launch = _launch_for(w)
     if values_are_checked(w.k):
         check_slots(w)
-    if w.slots.numel() and w.k_cache.numel():
-        memo[0](w)
+    launch(w)
 
 
-def new_merged(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    check_merge(out_a, lse_a, out_b, lse_b)
-    return out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
+def new_merged(m: Merge) -> tuple[Tensor, Tensor]:
+    return m.out_a.new_empty(m.out_a.shape), m.lse_a.new_empty(m.lse_a.shape)
 
 
-def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    out, lse = new_merged(out_a, lse_a, out_b, lse_b)
-    if lse.numel():
-        rowwise_backend(out_a, process_backend()).merge(out_a, lse_a, out_b, lse_b, out, lse)
+def merge(m: Merge) -> tuple[Tensor, Tensor]:
+    launch = _launch_for(m)
+    out, lse = new_merged(m)
+    launch(m, out, lse)
     return out, lse

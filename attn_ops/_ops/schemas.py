@@ -2,25 +2,22 @@
 
 import torch
 
+from attn_ops._options import options_of
+
 LIBRARY = torch.library.Library("attn", "DEF")
 
-_SCORE_OPTIONS = (
-    "float? scale=None, bool causal=True, SymInt window_left=-1, SymInt window_right=-1, float softcap=0.0, "
-    "Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? seq_starts=None, Tensor? q_positions=None"
-)
-_RUN_OPTIONS = 'bool batch_invariant=False, str backend="auto"'
-PREFILL_OPTIONS = (
-    f"{_SCORE_OPTIONS}, Tensor? seq_ends=None, float dropout_p=0.0, Tensor? dropout_seed=None, {_RUN_OPTIONS}"
-)
-FP8_OPTIONS = "Tensor? k_scale=None, Tensor? v_scale=None, ScalarType? cache_dtype=None"
-CACHE_OPTIONS = f"{_SCORE_OPTIONS}, {FP8_OPTIONS}, Tensor? draft_mask=None, {_RUN_OPTIONS}"
 
+def _options(op: str) -> str:
+    return ", ".join(f"{row.type} {name}={row.default!r}" for name, row in options_of(op).items())
+
+
+_WRITE_OPTIONS = _options("write_cache")
 ARGUMENTS = {
     "prefill": "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, "
-    f"*, {PREFILL_OPTIONS}",
-    "decode": f"Tensor q, Tensor k_cache, Tensor v_cache, Tensor seq_lens, *, {CACHE_OPTIONS}",
+    f"*, {_options('prefill')}",
+    "decode": f"Tensor q, Tensor k_cache, Tensor v_cache, Tensor seq_lens, *, {_options('decode')}",
     "paged": "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens, "
-    f"Tensor? cu_seqlens_q=None, *, {CACHE_OPTIONS}",
+    f"Tensor? cu_seqlens_q=None, *, {_options('paged')}",
 }
 
 
@@ -33,7 +30,9 @@ for _name, _arguments in ARGUMENTS.items():
     define(f"{_name}({_arguments}) -> Tensor")
     define(f"{_name}_with_lse({_arguments}) -> (Tensor, Tensor)")
 define(f"paged_into(Tensor(a!) out, {ARGUMENTS['paged']}) -> ()")
-define(f"write_cache(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor slots, {FP8_OPTIONS}) -> ()")
+define(
+    f"write_cache(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor slots, {_WRITE_OPTIONS}) -> ()"
+)
 define("merge(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)")
 
 # What compiled graphs call for the two mutating ops; see in_place.py. With a v and no v_base, both caches are views
@@ -41,7 +40,7 @@ define("merge(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor
 define(f"_paged_into_placed(Tensor(a!) out_base, SymInt[] out_placement, {ARGUMENTS['paged']}) -> ()")
 define(
     "_write_cache_placed(Tensor k, Tensor? v, Tensor(a!) k_base, SymInt[] k_placement, Tensor(b!)? v_base, "
-    f"SymInt[] v_placement, Tensor[] after, Tensor slots, {FP8_OPTIONS}) -> ()"
+    f"SymInt[] v_placement, Tensor[] after, Tensor slots, {_WRITE_OPTIONS}) -> ()"
 )
 
 # The last result of `_prefill_backward` is the gradient of the sinks, and is empty without them.

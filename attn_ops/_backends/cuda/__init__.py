@@ -6,9 +6,8 @@ from attn_ops._backends.cuda.configs import HEAD_SIZES, why_no_prefill_kernel
 from attn_ops._backends.cuda.launch import gpu_of, prepare
 from attn_ops._backends.cuda.layouts import has_short_steps, key_layout, value_layout
 from attn_ops._backends.cuda.plan import DECODE_ROWS
+from attn_ops._backends.support import Support
 from attn_ops._problem import Problem
-
-__all__ = ["decline", "prepare", "slow_because"]
 
 
 def decline(p: Problem) -> str | None:
@@ -20,8 +19,6 @@ def decline(p: Problem) -> str | None:
     if (p.dim, p.v_dim) not in HEAD_SIZES:
         sizes = ", ".join(f"{dim}/{v_dim}" for dim, v_dim in sorted(HEAD_SIZES))
         return f"it takes the head sizes (D/Dv) {sizes}, and these are {p.dim}/{p.v_dim}"
-    if p.dropout_p:
-        return "it has no dropout"
     if not (has_short_steps(p.k) and has_short_steps(p.v)):
         return "it needs less than 4 GiB from one key to the next"
     if p.op != "prefill" and p.k.numel():
@@ -40,3 +37,9 @@ def slow_because(p: Problem) -> str | None:
         may_hide_a_chunk = p.packed and p.draft_mask is None and (p.tokens - p.batch) * p.group > 64 * DECODE_ROWS
         many_rows = may_hide_a_chunk or p.tokens * p.group > 2 * DECODE_ROWS * p.batch
     return why_no_prefill_kernel(p, gpu_of(p.q.device.index)) if many_rows else None
+
+
+_FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
+_MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions", "draft_mask"}
+_FEATURES = {"scale", "sinks", "dropout_seed", "batch_invariant", "softcap", "alibi_slopes", *_FP8, *_MASKS}
+KERNELS = {"attention": Support(_FEATURES, prepare, decline, slow_because)}

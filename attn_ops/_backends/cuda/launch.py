@@ -66,7 +66,7 @@ def _with_copies(p: Problem, names: list[str]) -> Problem:
         return getattr(p, name).to(dtype, memory_format=torch.contiguous_format, copy=True)
 
     copies: dict[str, Any] = {name: copy(name) for name in names}
-    return p._replace(**copies)
+    return p.replace(**copies)
 
 
 def prepare(p: Problem) -> Launch:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from ctypes import c_float, c_int32, c_int64, c_uint32
 from math import e, log2
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -59,15 +59,15 @@ DecodeSchedule = _struct(
     (c_int32, "shares first_join first_row rows_per_piece split_q_len split_passes max_pieces precedes_prefill"),
 )
 
-_INPUTS = slice(Problem._fields.index("q"), Problem._fields.index("draft_mask") + 1)
-TENSOR_FIELDS = (*Problem._fields[_INPUTS], "out", "lse", "scratch")
+_INPUTS = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "block_table", "seq_lens", "seq_starts", "seq_ends")
+_INPUTS += ("q_positions", "alibi_slopes", "sinks", "k_scale", "v_scale", "draft_mask")  # type: ignore[assignment]
+TENSOR_FIELDS = (*_INPUTS, "out", "lse", "scratch")
 
 
 def tensor_packer(p: Problem) -> Callable[[Problem, int, int, int], bytes]:
     """For calls of this signature, with the addresses of out, lse and scratch. Absent inputs are left as zeros."""
-    inputs = range(_INPUTS.start, _INPUTS.stop)
-    pack = struct.Struct("".join("8x" if p[i] is None else "Q" for i in inputs) + "3Q").pack
-    present = itemgetter(*(i for i in inputs if p[i] is not None))
+    pack = struct.Struct("".join("8x" if getattr(p, name) is None else "Q" for name in _INPUTS) + "3Q").pack
+    present = attrgetter(*(name for name in _INPUTS if getattr(p, name) is not None))
     return lambda p, out, lse, scratch: pack(*map(Tensor.data_ptr, present(p)), out, lse, scratch)
 
 

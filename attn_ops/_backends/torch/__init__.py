@@ -1,20 +1,18 @@
 """The backend made of PyTorch's own operations: any device, any dtype. It reads the lengths on the host."""
 
+from attn_ops._backends.support import Support
 from attn_ops._backends.torch.attention import attend
 from attn_ops._backends.torch.backward import differentiate
 from attn_ops._backends.torch.rowwise import merge, write_cache
-from attn_ops._problem import BackwardLaunch, Launch, Problem
+from attn_ops._backends.torch.score_mod import SCORE_MODS
 
-__all__ = ["decline", "merge", "prepare", "prepare_backward", "write_cache"]
+_FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
+_MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions"}
+_TRAINABLE = {"scale", "sinks", "dropout_p", "dropout_seed", "batch_invariant", *_MASKS, *SCORE_MODS}
 
-
-def decline(p: Problem) -> str | None:
-    return None
-
-
-def prepare(p: Problem) -> Launch:
-    return attend
-
-
-def prepare_backward(p: Problem) -> BackwardLaunch:
-    return differentiate
+KERNELS = {
+    "attention": Support({*_TRAINABLE, *_FP8, "draft_mask"}, lambda p: attend),
+    "backward": Support(_TRAINABLE, lambda call: differentiate),
+    "write_cache": Support(_FP8, lambda w: write_cache),
+    "merge": Support(set(), lambda m: merge),
+}

@@ -6,11 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn_ops._backends.torch.score_mod import modify_scores
 from attn_ops._dropout import kept
-from attn_ops._problem import FP8_DTYPES, Problem, lse_dtype
+from attn_ops._problem import Problem, lse_dtype
+from attn_ops._require import FP8_DTYPES
 from attn_ops._sequences import Sequence, read_sequences, rows_of
 
 SCORES_AT_ONCE = 1 << 22
+# The live keys are cut out before the fused kernel sees them, which honours `seq_starts` and `seq_ends`.
+FUSED_FEATURES = {"scale", "causal", "window_right", "seq_starts", "seq_ends", "dropout_seed", "batch_invariant"}
 FAR = 1 << 62  # past any key, and short of overflow
 
 
@@ -24,12 +28,12 @@ class Chunk(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    weights: Tensor  # [Hk, group, tokens, reach]: exp(score - top)
-    top: Tensor  # [Hk, group, tokens, 1]
+    weights: Tensor  # [Hk, group, tokens, reach]: exp(score - row_max)
+    row_max: Tensor  # [Hk, group, tokens, 1]
     total: Tensor  # of the weights and the sink's
     hidden: Tensor  # [tokens, reach]
     dropout: Tensor | None  # each weight's factor: 0 or 1 / (1 - p)
-    slope: Tensor | float  # of a score against its product q.k
+    derivative: Tensor | float  # of a score by its product q.k
 
 
 def gather(p: Problem, seq: Sequence, cache: Tensor, scale: Tensor | None) -> Tensor:
@@ -94,51 +98,42 @@ def _dropout(p: Problem, seq: Sequence, queries: Tensor, keys: Tensor) -> Tensor
     return mask.to(lse_dtype(p.q.dtype)).div_(1 - p.dropout_p)
 
 
-def softmax_of(p: Problem, seq: Sequence, chunk: Chunk, with_slope: bool = False) -> Softmax:
+def softmax_of(p: Problem, seq: Sequence, chunk: Chunk, with_derivative: bool = False) -> Softmax:
     tokens, reach, _, q, k, _ = chunk
     scores = torch.einsum("thgd,hkd->hgtk", q.unflatten(1, (p.kv_heads, p.group)), k).mul_(p.score_scale)
     keys = torch.arange(reach.start, reach.stop, device=q.device)
     queries = torch.arange(tokens.start, tokens.stop, device=q.device)
     distance = keys - (queries[:, None] + max(-FAR, min(seq.position, FAR)))
-    slope: Tensor | float = p.score_scale
-    if p.softcap:
-        scores.div_(p.softcap).tanh_()
-        if with_slope:
-            slope = (1 - scores.square()) * slope
-        scores.mul_(p.softcap)
-    if p.alibi_slopes is not None:
-        slopes = p.alibi_slopes.expand(p.batch, p.heads)[seq.number].to(q.dtype)
-        scores -= slopes.reshape(p.kv_heads, p.group, 1, 1) * distance.abs()
+    derivative = modify_scores(p, seq.number, scores, distance, with_derivative) * p.score_scale
     hidden = _hidden(p, seq, tokens, distance, keys)
     scores.masked_fill_(hidden, -torch.inf)
 
-    top = scores.amax(-1, keepdim=True)
+    row_max = scores.amax(-1, keepdim=True)
     sinks = None if p.sinks is None else p.sinks.to(q.dtype).reshape(p.kv_heads, p.group, 1, 1)
     if sinks is not None:
-        top = torch.maximum(top, sinks)
-    top.masked_fill_(top == -torch.inf, 0)
-    total = scores.sub_(top).exp_().sum(-1, keepdim=True)
+        row_max = torch.maximum(row_max, sinks)
+    row_max.masked_fill_(row_max == -torch.inf, 0)
+    total = scores.sub_(row_max).exp_().sum(-1, keepdim=True)
     if sinks is not None:
-        total += (sinks - top).exp()
-    return Softmax(scores, top, total, hidden, _dropout(p, seq, queries, keys), slope)
+        total += (sinks - row_max).exp()
+    return Softmax(scores, row_max, total, hidden, _dropout(p, seq, queries, keys), derivative)
 
 
 def _attend_chunk(p: Problem, seq: Sequence, chunk: Chunk) -> tuple[Tensor, Tensor]:
-    weights, top, total, _, dropout, _ = softmax_of(p, seq, chunk)
+    weights, row_max, total, _, dropout, _ = softmax_of(p, seq, chunk)
     if dropout is not None:
         weights *= dropout
     out = torch.einsum("hgtk,hkd->hgtd", weights, chunk.v).div_(total).masked_fill_(total == 0, 0)
-    return out.flatten(0, 1).transpose(0, 1), (top + total.log()).flatten(0, 1).squeeze(-1).T
+    return out.flatten(0, 1).transpose(0, 1), (row_max + total.log()).flatten(0, 1).squeeze(-1).T
 
 
 def _fused_fits(p: Problem, q_len: int, k_len: int) -> bool:
     """Whether PyTorch's fused CPU attention computes just this, for queries that end where the keys do."""
-    extras = (p.alibi_slopes, p.sinks, p.q_positions, p.draft_mask)
     unmasked = p.reach_right < 0 or q_len == 1
     return (
         p.q.is_cpu
-        and all(t is None for t in extras)
-        and (p.dim, p.q.dtype, p.softcap, p.dropout_p, p.window_left) == (p.v_dim, p.stored_dtype, 0, 0, -1)
+        and FUSED_FEATURES.issuperset(p.features())
+        and p.dim == p.v_dim
         and p.score_scale > 0
         and (unmasked or (p.reach_right == 0 and q_len == k_len))
     )

@@ -10,7 +10,7 @@ from attn_ops._sequences import Sequence, read_sequences, rows_of
 
 def _differentiate_chunk(p: Problem, seq: Sequence, chunk: Chunk, grad_out: Tensor, delta: Tensor) -> Gradients:
     """`grad_out` is `[tokens, H, Dv]`, and `delta` `[tokens, H]` holds its part from `lse`."""
-    softmax = softmax_of(p, seq, chunk, with_slope=True)
+    softmax = softmax_of(p, seq, chunk, with_derivative=True)
     blind = softmax.hidden.all(-1)[:, None, None]  # rows that see no key may hold anything
     q, grad_out = (t.masked_fill(blind, 0).unflatten(1, (p.kv_heads, p.group)) for t in (chunk.q, grad_out))
     weights = softmax.weights.div_(softmax.total).masked_fill_(softmax.hidden, 0)
@@ -20,7 +20,7 @@ def _differentiate_chunk(p: Problem, seq: Sequence, chunk: Chunk, grad_out: Tens
     grad_scores = torch.einsum("thgd,hkd->hgtk", grad_out, chunk.v).mul_(used)
     delta = delta + grad_scores.sum(-1).flatten(0, 1).T
     grad_scores -= weights * delta.T.reshape(p.kv_heads, p.group, -1, 1)
-    grad_scores.mul_(softmax.slope).masked_fill_(softmax.hidden, 0)
+    grad_scores.mul_(softmax.derivative).masked_fill_(softmax.hidden, 0)
     grad_q = torch.einsum("hgtk,hkd->thgd", grad_scores, chunk.k).flatten(1, 2)
     return Gradients(grad_q, torch.einsum("hgtk,thgd->khd", grad_scores, q), grad_v, delta)
 

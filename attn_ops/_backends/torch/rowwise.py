@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from attn_ops._problem import FP8_DTYPES, CacheWrite
+from attn_ops._problem import CacheWrite, Merge
+from attn_ops._require import FP8_DTYPES
 
 
 def write_cache(w: CacheWrite) -> None:
@@ -24,11 +25,11 @@ def write_cache(w: CacheWrite) -> None:
         cache[slots // page_size, slots % page_size] = values.reshape(len(rows), *cache.shape[2:])
 
 
-def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor) -> None:
+def merge(m: Merge, out: Tensor, lse: Tensor) -> None:
     def share(part: Tensor, own: Tensor, other: Tensor) -> Tensor:
         # The weight comes from the difference, which stays exact where the joint lse is too large to resolve it.
         weighted = part * torch.sigmoid(own - other).unsqueeze(-1)
         return weighted.masked_fill_((own == -torch.inf).unsqueeze(-1), 0)
 
-    out.copy_(share(out_a, lse_a, lse_b) + share(out_b, lse_b, lse_a))
-    lse.copy_(torch.logaddexp(lse_a, lse_b))
+    out.copy_(share(m.out_a, m.lse_a, m.lse_b) + share(m.out_b, m.lse_b, m.lse_a))
+    lse.copy_(torch.logaddexp(m.lse_a, m.lse_b))

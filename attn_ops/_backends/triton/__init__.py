@@ -8,24 +8,37 @@ has the gradients.
 
 import torch
 
+from attn_ops._backends.support import Support
 from attn_ops._backends.triton.backward.launches import prepare_backward
 from attn_ops._backends.triton.launches import prepare
 from attn_ops._backends.triton.rowwise import merge, write_cache
 from attn_ops._backends.triton.runtime import INTERPRETED
-from attn_ops._problem import Problem
+from attn_ops._problem import Call, Problem
 
-__all__ = ["decline", "merge", "prepare", "prepare_backward", "runs_on", "write_cache"]
+_FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
+_MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions"}
+_TRAINABLE = {"scale", "sinks", "dropout_p", "dropout_seed", "batch_invariant", *_MASKS, "softcap", "alibi_slopes"}
 
 
 def runs_on(device: torch.device) -> bool:
     return device.type == ("cpu" if INTERPRETED else "cuda")
 
 
-def decline(p: Problem) -> str | None:
-    if not runs_on(p.q.device):
-        return f"it needs tensors on a GPU, or on the CPU under TRITON_INTERPRET=1, and q is on {p.q.device}"
-    if p.q.dtype == torch.float64:
-        return "it has no float64 kernels"
+def _decline(call: Call) -> str | None:
+    if not runs_on(call.lead.device):
+        return f"it needs tensors on a GPU, or on the CPU under TRITON_INTERPRET=1, and these are on {call.lead.device}"
+    return "it has no float64 kernels" if call.lead.dtype == torch.float64 else None
+
+
+def _decline_attention(p: Problem) -> str | None:
     if p.q.dtype == torch.float32 and max(p.dim, p.v_dim) > 256:
         return f"in float32 it takes head sizes up to 256, and this call has {max(p.dim, p.v_dim)}"
-    return None
+    return _decline(p)
+
+
+KERNELS = {
+    "attention": Support({*_TRAINABLE, *_FP8, "draft_mask"}, prepare, _decline_attention),
+    "backward": Support(_TRAINABLE, lambda call: prepare_backward(call.problem), _decline),
+    "write_cache": Support(_FP8, lambda w: write_cache, _decline),
+    "merge": Support(set(), lambda m: merge, _decline),
+}

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from attn_ops._backends.triton.runtime import DTYPES, INTERPRETED, Build, Chip
-from attn_ops._problem import FP8_DTYPES, Problem
+from attn_ops._problem import Problem
+from attn_ops._require import FP8_DTYPES
 
 SMALL_TILE, MEDIUM_TILE, LARGE_TILE = 16, 64, 128
 

@@ -137,7 +137,7 @@ def prepare(p: Problem) -> Launch:
 
     def launch(p: Problem, out: Tensor, lse: Tensor | None) -> None:
         if convert_sinks and p.sinks is not None:
-            p = p._replace(sinks=p.sinks.to(torch.float32, memory_format=torch.contiguous_format))
+            p = p.replace(sinks=p.sinks.to(torch.float32, memory_format=torch.contiguous_format))
         scratch = torch.empty(words, dtype=torch.float32, device=device) if words else None
         at = Addresses._make(map(address, (*inputs_of(p), out, lse, scratch)))
         for start, programs, schedule in starts:

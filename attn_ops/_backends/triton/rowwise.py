@@ -14,7 +14,7 @@ from attn_ops._backends.triton.arguments import CacheStrides, address, scale_str
 from attn_ops._backends.triton.configs import padded
 from attn_ops._backends.triton.runtime import DTYPES, Build, Long, await_predecessor, chip_of, load, pointer
 from attn_ops._backends.triton.scores import read_scale
-from attn_ops._problem import CacheWrite, key_strides
+from attn_ops._problem import CacheWrite, Merge, key_strides
 
 ELEMENTS_AT_ONCE = 1024
 FP8_FORMATS = {torch.float8_e4m3fn: (3, 7, 448.0), torch.float8_e5m2: (2, 15, 57344.0)}  # mantissa bits, bias, largest
@@ -221,7 +221,8 @@ def merge_rows(out_a: Rows, lse_a: Rows, out_b: Rows, lse_b: Rows, merged: Merge
         tl.store(starts[:, None] + dims, out.to(config.dtype), inside)
 
 
-def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor) -> None:
+def merge(m: Merge, out: Tensor, lse: Tensor) -> None:
+    out_a, lse_a, out_b, lse_b = vars(m).values()
     *outer, middle, inner = (1, 1, *lse.shape)
     leading, dim = (prod(outer), middle, inner), out.shape[-1]
     # These are views unless there are more than three leading dimensions.

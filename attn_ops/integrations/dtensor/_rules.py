@@ -1,15 +1,16 @@
 """Each op on DTensors: take this rank's part of every argument, run the op on those, and wrap the results."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from attn_ops._options import OPTIONS
 from attn_ops.integrations.dtensor._split import Axes, Split
 
-_BY_SEQUENCE = ("block_table", "seq_lens", "seq_starts", "seq_ends", "q_positions", "draft_mask", "slots")
+_BY_SEQUENCE = ("block_table", "seq_lens", "slots")
 _KEYS = ("k", "v", "k_cache", "v_cache")
 
 
@@ -27,10 +28,8 @@ def _axes(name: str, t: Tensor) -> dict[str, int]:
         return {"batch": 0, "heads": t.ndim - 2}
     if name in ("lse", "grad_lse"):
         return {"batch": 0, "heads": t.ndim - 1}
-    if name in ("sinks", "alibi_slopes"):
-        return {"batch": 0, "heads": 1} if t.ndim == 2 else {"heads": 0}
-    if name in ("k_scale", "v_scale") and t.numel() > 1:
-        return {"heads": t.shape.index(max(t.shape))}
+    if name in OPTIONS and (sharding := OPTIONS[name].sharding):
+        return sharding(t)
     return {}
 
 
@@ -54,6 +53,9 @@ def _is_cut(t: Tensor, axis: int) -> bool:
 
 
 def _localise(lead: str, arguments: dict[str, Any], written: tuple[str, ...]) -> tuple[Split, dict[str, Any]]:
+    for name, value in arguments.items():
+        if name in OPTIONS and OPTIONS[name].is_used(value) and not OPTIONS[name].sharding:
+            raise NotImplementedError(f"{name} was given with DTensors, but ranks could not agree on its effect")
     split = Split(lead, arguments[lead], _axes_in_call(lead, arguments))
     return split, {
         name: split.local(name, t, _axes_in_call(name, arguments), name in written) if isinstance(t, Tensor) else t
@@ -67,15 +69,9 @@ def _renumber(ids: Tensor, split: Split, count: int) -> Tensor:
     return torch.where(ids < 0, ids, torch.where(ids < first, count, ids - first))
 
 
-def _refuse_dropout(*_: Any) -> NoReturn:
-    raise NotImplementedError("dropout_p was given with DTensors, but every rank would drop the same weights")
-
-
 def _attend(cls: type, op: Any, types: Any, args: tuple, options: dict) -> Any:
     arguments = _by_name(op, args, options)
     split, local = _localise("q", arguments, written=("out",))
-    if arguments.get("dropout_p"):
-        _refuse_dropout()
     if "block_table" in arguments and _is_cut(arguments["k_cache"], 0) != _is_cut(arguments["v_cache"], 0):
         raise ValueError("one of k_cache and v_cache has its pages sharded, but both or neither must")
     if "block_table" in arguments and _is_cut(arguments["k_cache"], 0):

@@ -79,7 +79,7 @@ def prepare_backward(p: Problem) -> BackwardLaunch:
 
     def readable(p: Problem) -> Problem:
         copies: dict = {name: _padded_copy(getattr(p, name)) for name in copied}
-        return p._replace(scale=p.score_scale, **copies) if copies else p
+        return p.replace(scale=p.score_scale, **copies) if copies else p
 
     p = readable(p)
     call, layout = describe_call(p), Layout(p.tokens, Long(p.k.numel() + p.v.numel()))

@@ -1,0 +1,27 @@
+"""Launches for calls with nothing to read, so that no kernel meets an empty tensor."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from attn_ops._problem import Gradients, Problem, Results
+
+
+def _attend(p: Problem, out: Tensor, lse: Tensor | None) -> None:
+    out.zero_()
+    if lse is not None:
+        lse[...] = -torch.inf if p.sinks is None else p.sinks
+
+
+def _differentiate(p: Problem, results: Results) -> Gradients:
+    delta = torch.zeros_like(results.lse) if results.grad_lse is None else -results.grad_lse
+    return Gradients(p.q.new_zeros(p.q.shape), p.k.new_zeros(p.k.shape), p.v.new_zeros(p.v.shape), delta)
+
+
+LAUNCHES: dict[str, Callable] = {
+    "attention": _attend,
+    "backward": _differentiate,
+    "write_cache": lambda w: None,
+    "merge": lambda m, out, lse: None,
+}
