@@ -8,6 +8,9 @@ PYTEST_ARGS ?=
 # The pins are part of the stamp's name, so that other pins install again.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo '$(PINS)' | cksum))
 
+# Modules are byte-compiled at their first import, not at install. Unless that is kept, each process pays for PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: $(STAMP)-example
