@@ -70,6 +70,21 @@ def _argument_type(annotation: Any) -> Any:
     return _SCALAR_TYPES.get(annotation) or annotation(*map(_argument_type, annotation.__annotations__.values()))
 
 
+def _typed(value: Any, annotation: Any) -> Any:
+    """An argument for the interpreter, with the type that it has on a GPU.
+
+    Left alone, the interpreter types a number by its value: it computes with a small `Long` in 32 bits, and with one
+    from 2**31 to 2**32 as if it were unsigned.
+    """
+    if annotation not in _SCALAR_TYPES:
+        return annotation(*map(_typed, value, annotation.__annotations__.values()))
+    import numpy as np  # only the interpreter needs NumPy
+    from triton.runtime.interpreter import TensorHandle
+
+    dtype = tl.str_to_ty(_SCALAR_TYPES[annotation], None)
+    return tl.tensor(TensorHandle(np.array([value], dtype.name.replace("fp", "float")), dtype), dtype)
+
+
 def build(kernel: Any, config: Build, target: Any) -> Any:
     """Compiles for a `GPUTarget`, through Triton's disk cache."""
     annotations = kernel.fn.__annotations__
@@ -91,7 +106,7 @@ def load(kernel: Any, config: Build, device: torch.device) -> Callable[..., None
 
     def interpret(programs: int, *arguments: tuple) -> None:
         with warnings.catch_warnings(action="ignore"):  # NumPy's, about infinities and the interpreter's own code
-            kernel[(programs,)](*arguments, config)
+            kernel[(programs,)](*map(_typed, arguments, kernel.fn.__annotations__.values()), config)
 
     if INTERPRETED:
         return interpret
