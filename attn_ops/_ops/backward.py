@@ -35,8 +35,8 @@ def _merge_backward(
 ) -> tuple[Tensor, ...]:
     """A side that saw no key may hold anything, and gets zeros."""
     grad_out = grad_out.to(lse_a.dtype).contiguous()
-    empty_a, empty_b = lse_a == -torch.inf, lse_b == -torch.inf
-    difference = (lse_a - lse_b).contiguous()
+    empty_a, empty_b = lse_a.isinf(), lse_b.isinf()
+    difference = (lse_a.masked_fill(empty_a, -torch.inf) - lse_b.masked_fill(empty_b, -torch.inf)).contiguous()
     weight_a, weight_b = difference.sigmoid(), (-difference).sigmoid()
     gap = (out_a.to(lse_a.dtype) - out_b).contiguous()
     shift = (weight_a * weight_b * (grad_out * gap).sum(-1)).masked_fill_(empty_a | empty_b, 0)  # from b to a

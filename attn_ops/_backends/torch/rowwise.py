@@ -31,5 +31,6 @@ def merge(m: Merge, out: Tensor, lse: Tensor) -> None:
         weighted = part * torch.sigmoid(own - other).unsqueeze(-1)
         return weighted.masked_fill_((own == -torch.inf).unsqueeze(-1), 0)
 
-    out.copy_(share(m.out_a, m.lse_a, m.lse_b) + share(m.out_b, m.lse_b, m.lse_a))
-    lse.copy_(torch.logaddexp(m.lse_a, m.lse_b))
+    a, b = (t.masked_fill(t == torch.inf, -torch.inf) for t in (m.lse_a, m.lse_b))  # either marks an empty side
+    out.copy_(share(m.out_a, a, b) + share(m.out_b, b, a))
+    lse.copy_(torch.logaddexp(a, b))

@@ -204,6 +204,7 @@ def merge_rows(out_a: Rows, lse_a: Rows, out_b: Rows, lse_b: Rows, merged: Merge
     real = rows < merged.rows
     a = tl.load(_row_starts(lse_a, merged, rows, tl.float32), real, 0.0)
     b = tl.load(_row_starts(lse_b, merged, rows, tl.float32), real, 0.0)
+    a, b = tl.where(a == float("inf"), -a, a), tl.where(b == float("inf"), -b, b)  # either infinity marks an empty side
     # The weights come from the difference, which stays exact where the joint lse is too large to resolve it.
     lesser = tl.exp(-tl.abs(tl.where(a == b, 0.0, a - b)))
     tl.store(pointer(merged.lse, tl.float32) + rows, tl.maximum(a, b) + tl.log(1 + lesser), real)
