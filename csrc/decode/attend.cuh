@@ -1,16 +1,16 @@
-// One warp's attention over its blocks of a piece. The products are transposed, scores = K Q^T and output = V^T P^T,
+// One warp's attention over its blocks of a split. The products are transposed, scores = K Q^T and output = V^T P^T,
 // so that the few query rows take the narrow side of the matrix instruction: 8 of them, not 16.
 // A lane holds two rows of each 8, and for them keys (or output columns) l / 4 and l / 4 + 8 of each 16.
 #pragma once
+#include "common/softmax.cuh"
 #include "decode/block.cuh"
 #include "decode/schedule.cuh"
-#include "softmax.cuh"
 
 constexpr int OCTETS = ROWS / 8;
 
-// `top` follows the maximum only when that is more than this far above it. Weights stay below 2^8, which float16 holds,
-// and most blocks then need no rescaling and no exchange between lanes.
-constexpr float TOP_SLACK = 8;
+// `row_max` follows the maximum only when that is more than this far above it. Weights stay below 2^8, which float16
+// holds, and most blocks then need no rescaling and no exchange between lanes.
+constexpr float MAX_SLACK = 8;
 
 INLINE int row_of_lane(int octet, int r) { return 8 * octet + lane_id() % 4 * 2 + r; }
 
@@ -49,7 +49,7 @@ struct RowView {
 struct Attention {
   u32 q[OCTETS][DIM / 16][2];
   float o[OCTETS][V_DIM / 16][4];
-  float top[OCTETS][2], sum[OCTETS][2];  // `sum` is of this lane's keys
+  float row_max[OCTETS][2], sum[OCTETS][2];  // `sum` is of this lane's keys
   RowView views[OCTETS][2];
   Range reach;  // keys that some row sees
   int first_draft_key;
@@ -83,7 +83,7 @@ struct Attention {
     }
   }
 
-  INLINE void begin_piece(const Params& params, const Sequence& sequence, const TileRows& rows, int kv_head) {
+  INLINE void begin_split(const Params& params, const Sequence& sequence, const TileRows& rows, int kv_head) {
     const Problem& p = params.problem;
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) load_queries(params, rows, octet);
     auto fp8_scale = [&](const float* scales, i64 stride) { return FP8 && scales ? scales[kv_head * stride] : 1; };
@@ -97,18 +97,18 @@ struct Attention {
         view.read(p, sequence, rows.seq, Row(params.schedule, rows, row_of_lane(octet, r)));
         view.scale = OPERAND != ELEMENT ? scale * __shfl_sync(ALL_LANES, undo, 4 * row_of_lane(0, r)) : scale;
         reach = {min(reach.first, view.seen.first), max(reach.end, view.seen.end)};
-        top[octet][r] = LOWEST, sum[octet][r] = 0;
+        row_max[octet][r] = LOWEST, sum[octet][r] = 0;
       }
       UNROLL for (int i = 0; i < V_DIM / 4; ++i) o[octet][i / 4][i % 4] = 0;
     }
     reach = {__reduce_min_sync(ALL_LANES, reach.first), __reduce_max_sync(ALL_LANES, reach.end)};
   }
 
-  INLINE void raise_tops(int octet, const float (&scores)[4]) {
+  INLINE void rescale(int octet, const float (&scores)[4]) {
     UNROLL for (int r = 0; r < 2; ++r) {
-      float highest = max_over_lanes<4, 32>(fmaxf(scores[r], scores[r + 2])), old_top = top[octet][r];
-      top[octet][r] = highest - old_top > TOP_SLACK ? highest : old_top;
-      float rescale = exp2_fast(old_top - top[octet][r]);
+      float highest = max_over_lanes<4, 32>(fmaxf(scores[r], scores[r + 2])), old_max = row_max[octet][r];
+      row_max[octet][r] = highest - old_max > MAX_SLACK ? highest : old_max;
+      float rescale = exp2_fast(old_max - row_max[octet][r]);
       sum[octet][r] *= rescale;
       UNROLL for (int i = 0; i < V_DIM / 8; ++i) o[octet][i / 2][i % 2 * 2 + r] *= rescale;
     }
@@ -133,10 +133,10 @@ struct Attention {
         int key = first_key + key_of_row(lane_id() / 4 + i / 2 * 8);
         float product = products[octet][0][i] + products[octet][1][i];
         s[i] = views[octet][i % 2].score(product, key, first_draft_key, layout.cap);
-        rises |= s[i] - top[octet][i % 2] > TOP_SLACK;
+        rises |= s[i] - row_max[octet][i % 2] > MAX_SLACK;
       }
-      if (__any_sync(ALL_LANES, rises)) raise_tops(octet, s);
-      UNROLL for (int i = 0; i < 4; ++i) sum[octet][i % 2] += s[i] = exp2_fast(s[i] - top[octet][i % 2]);
+      if (__any_sync(ALL_LANES, rises)) rescale(octet, s);
+      UNROLL for (int i = 0; i < 4; ++i) sum[octet][i % 2] += s[i] = exp2_fast(s[i] - row_max[octet][i % 2]);
       UNROLL for (int i = 0; i < 2; ++i)
         weights[octet][i] = transpose_matrix(pack_pair<OPERAND>(s[2 * i], s[2 * i + 1]));
     }

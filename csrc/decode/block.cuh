@@ -33,14 +33,14 @@ template <int COLUMNS, bool ACROSS> struct KeyRows {
   static constexpr int CHUNKS = COLUMNS * STORED_BYTES / 16, PITCH = ceil_div(CHUNKS, 8) * 128;
   alignas(128) char bytes[BLOCK_KEYS * PITCH];
 
-  // Chunk `index + step`, where `step` is known at compile time and `index + step % 8` stays below 8.
-  static INLINE u32 chunk(u32 key, u32 index, int step) {
-    if (ACROSS) return ((index + step) * BLOCK_KEYS + key) * 16;
-    return key * PITCH + ((index + step % 8) ^ key % 8) * 16 + step / 8 * 128;
+  // Chunk `index + ahead`, where `ahead` is known at compile time and `index + ahead % 8` stays below 8.
+  static INLINE u32 chunk(u32 key, u32 index, int ahead) {
+    if (ACROSS) return ((index + ahead) * BLOCK_KEYS + key) * 16;
+    return key * PITCH + ((index + ahead % 8) ^ key % 8) * 16 + ahead / 8 * 128;
   }
 
   static INLINE void fetch(u32 to, const auto& source, const char* head, const KeyStrides& strides) {
-    constexpr int LANES = ACROSS ? 2 : CHUNKS < 8 ? 4 : 8;  // that share a key
+    constexpr int LANES = ACROSS ? 2 : CHUNKS < 8 ? 4 : 8;  // that range a key
     u32 first_key = ACROSS ? lane_id() % 16 : lane_id() / LANES;
     u32 first_chunk = ACROSS ? lane_id() / 16 : lane_id() % LANES;
     u64 chunk_stride = ACROSS ? strides.inner : 16;

@@ -1,18 +1,18 @@
-// Keeps a warp's next STAGES blocks on their way, across the ends of pieces and sequences.
+// Keeps a warp's next STAGES blocks on their way, across the ends of splits and sequences.
 #pragma once
 #include "decode/block.cuh"
 #include "decode/schedule.cuh"
 
-constexpr u32 PIECE_SLOTS = 8;
-static_assert(PIECE_SLOTS >= STAGES + 2, "one piece in use, one for each stage, and one being looked up");
+constexpr u32 SPLIT_SLOTS = 8;
+static_assert(SPLIT_SLOTS >= STAGES + 2, "one split in use, one for each stage, and one being looked up");
 
 struct Fetcher {
   const Params& params;
   const Team& team;
-  Piece* pieces;  // a ring, through which they are announced
+  Split* splits;  // a ring, through which they are announced
   Cursor at;
   u32 announced = 0;
-  Place place;  // of the block at the cursor; its table entry is read one step early
+  Place place;  // of the block at the cursor; its table entry is read one iteration early
   int live_keys;
   const int* entry;
 
@@ -21,9 +21,9 @@ struct Fetcher {
     look_up();
   }
 
-  INLINE int first_key() const { return at.work.first_key + at.step * STEP_KEYS + team.member * BLOCK_KEYS; }
+  INLINE int first_key() const { return at.work.first_key + at.iteration * ITERATION_KEYS + team.member * BLOCK_KEYS; }
 
-  // So that a piece doesn't open with a wait for DRAM.
+  // So that a split doesn't open with a wait for DRAM.
   INLINE void prefetch_queries(const TileRows& rows) const {
     Row row(params.schedule, rows, lane_id() / 2);
     const u16* q = params.problem.tensors.q + params.problem.layout.q(rows.seq, row.token, row.head);
@@ -32,22 +32,22 @@ struct Fetcher {
       prefetch_to_l2(q + min(column + lane_id() % 2 * 32, DIM - 1));
   }
 
-  INLINE void enter_next_piece() {
+  INLINE void enter_next_split() {
     at.seek(params);
-    Piece& piece = pieces[announced++ % PIECE_SLOTS];
+    Split& split = splits[announced++ % SPLIT_SLOTS];
     TileRows rows = rows_of(params, at.work, at.seq, at.pass, team.column);
-    if (lane_id() == 0 && at.done) piece.steps = 0;
+    if (lane_id() == 0 && at.done) split.iterations = 0;
     if (at.done) return;
-    int row = row_of_piece(params.schedule, team, at);
+    int row = row_of_split(params.schedule, team, at);
     if (lane_id() == 0)
-      piece = {at.end_step - at.step, first_key(), row, at.step, at.work.steps, rows, at.work.sequence};
+      split = {at.end_iteration - at.iteration, first_key(), row, at.iteration, at.work.iterations, rows, at.work.sequence};
     if (team.member == TEAM_WARPS - 1) prefetch_queries(rows);
   }
 
   INLINE void look_up() {
     live_keys = 0, place = {0, 0}, entry = nullptr;
     if (at.done) return;
-    if (at.step == at.end_step) enter_next_piece();
+    if (at.iteration == at.end_iteration) enter_next_split();
     if (at.done) return;
     int key = first_key() + (WHOLE_BLOCKS ? 0 : lane_id() % BLOCK_KEYS), end = at.work.sequence.keys.live.end;
     live_keys = end - first_key();
@@ -58,7 +58,7 @@ struct Fetcher {
       TableEntry found = table_entry(p, at.seq, key);
       entry = found.page, place = {*entry, found.slot};
     }
-    ++at.step;
+    ++at.iteration;
   }
 
   // Starts the block that was last looked up on its way.

@@ -1,4 +1,4 @@
-// The end of a piece: a team's warps join their results, and write them to the output or to scratch.
+// The end of a split: a team's warps job their results, and write them to the output or to scratch.
 #pragma once
 #include "decode/attend.cuh"
 
@@ -12,25 +12,25 @@ INLINE float4& quad_of(Block* block, u32 row, u32 quad) {
 
 INLINE void team_sync() { named_sync(1 + threadIdx.x / TEAM_THREADS, TEAM_THREADS); }
 
-// `spent` and `tops_and_sums` are those of the team's first warp; the next warp's block lies STAGES further on.
-INLINE void store_row(const Params& params, const Piece& piece, const Row& row, Block* spent,
-                      float2 (*tops_and_sums)[8], float v_scale) {
+// `spent` and `maxima_and_sums` are those of the team's first warp; the next warp's block lies STAGES further on.
+INLINE void store_row(const Params& params, const Split& split, const Row& row, Block* spent,
+                      float2 (*maxima_and_sums)[8], float v_scale) {
   const Problem& p = params.problem;
-  float weights[TEAM_WARPS], top = LOWEST, sum = 0, factor = v_scale;
-  UNROLL for (int member = 0; member < TEAM_WARPS; ++member) top = fmaxf(top, tops_and_sums[member][row.index % 8].x);
+  float weights[TEAM_WARPS], row_max = LOWEST, sum = 0, factor = v_scale;
+  UNROLL for (int member = 0; member < TEAM_WARPS; ++member) row_max = fmaxf(row_max, maxima_and_sums[member][row.index % 8].x);
   UNROLL for (int member = 0; member < TEAM_WARPS; ++member) {
-    float2 part = tops_and_sums[member][row.index % 8];
-    weights[member] = exp2_fast(part.x - top), sum = fmaf(part.y, weights[member], sum);
+    float2 part = maxima_and_sums[member][row.index % 8];
+    weights[member] = exp2_fast(part.x - row_max), sum = fmaf(part.y, weights[member], sum);
   }
-  PieceRow& piece_row = piece_rows(p)[piece.row + row.index];
-  u16* out = p.tensors.out + p.layout.out(piece.rows.seq, row.token, row.head);
-  bool whole = !piece.row;
+  PartialRow& partial_row = partial_rows(p)[split.row + row.index];
+  u16* out = p.tensors.out + p.layout.out(split.rows.seq, row.token, row.head);
+  bool whole = !split.row;
   if (whole) {
-    RowResult result = finish_row(top, sum, sink_of(p, row.head));
+    RowResult result = finish_row(row_max, sum, sink_of(p, row.head));
     factor *= result.factor;
-    if (lane_id() == 0 && p.tensors.lse) p.tensors.lse[p.layout.lse(piece.rows.seq, row.token, row.head)] = result.lse;
+    if (lane_id() == 0 && p.tensors.lse) p.tensors.lse[p.layout.lse(split.rows.seq, row.token, row.head)] = result.lse;
   } else if (lane_id() == 0) {
-    piece_row.top = top, piece_row.sum = sum;
+    partial_row.row_max = row_max, partial_row.sum = sum;
   }
 
   UNROLL for (int first = 0; first < ROW_QUADS; first += 32) {
@@ -46,16 +46,16 @@ INLINE void store_row(const Params& params, const Piece& piece, const Row& row, 
       u32 column = quad / 8 * 32 + i / 2 * 16 + Values::column_of_row(quad % 8 + i % 2 * 8);
       if (V_DIM % 32 && column >= V_DIM) break;
       if (whole) out[column] = pack_pair<ELEMENT>(joined[i] * factor, 0);
-      else piece_row.weighted_values[column] = joined[i] * factor;
+      else partial_row.weighted_values[column] = joined[i] * factor;
     }
   }
 }
 
 // `spent` is the block that this warp has just used.
-INLINE void store_piece(const Params& params, const Team& team, const Piece& piece, const Attention& attention,
+INLINE void store_split(const Params& params, const Team& team, const Split& split, const Attention& attention,
                         Block* spent) {
-  __shared__ float2 tops_and_sums[MOST_THREADS / 32][8];
-  int warp = threadIdx.x / 32, rows = piece.rows.tokens * params.schedule.pack.value;
+  __shared__ float2 maxima_and_sums[MOST_THREADS / 32][8];
+  int warp = threadIdx.x / 32, rows = split.rows.tokens * params.schedule.pack.value;
   UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
     if (8 * octet >= rows) break;
     UNROLL for (int r = 0; r < 2; ++r) {
@@ -64,12 +64,12 @@ INLINE void store_piece(const Params& params, const Team& team, const Piece& pie
         quad_of(spent, row_of_lane(0, r), 4 * i + lane_id() / 4) = {low[r], low[r + 2], high[r], high[r + 2]};
       }
       float sum = sum_over_lanes<4, 32>(attention.sum[octet][r]);
-      if (lane_id() < 4) tops_and_sums[warp][row_of_lane(0, r)] = {attention.top[octet][r], sum};
+      if (lane_id() < 4) maxima_and_sums[warp][row_of_lane(0, r)] = {attention.row_max[octet][r], sum};
     }
     team_sync();
     NO_UNROLL for (int index = 8 * octet + team.member; index < min(8 * octet + 8, rows); index += TEAM_WARPS)
-      if (Row row(params.schedule, piece.rows, index); row.exists)
-        store_row(params, piece, row, spent - team.member * STAGES, tops_and_sums + warp - team.member,
+      if (Row row(params.schedule, split.rows, index); row.exists)
+        store_row(params, split, row, spent - team.member * STAGES, maxima_and_sums + warp - team.member,
                   attention.v_scale);
     team_sync();
   }

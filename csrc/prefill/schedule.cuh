@@ -3,7 +3,7 @@
 #pragma once
 #include "prefill/scout.cuh"
 
-constexpr int MIN_PIECE_BLOCKS = 4;  // a shorter piece saves less than merging it costs
+constexpr int MIN_SPLIT_BLOCKS = 4;  // a shorter split saves less than merging it costs
 
 // Rows of tiles in a sequence. Each has one tile for each column: a KV head, and `pack` heads of its group.
 INLINE u32 token_tiles(const Params& params, Range queries) {
@@ -30,7 +30,8 @@ INLINE u32 count_tiles(const Params& params) {
   u32 rows = layout.batch * token_tiles(params, {0, layout.max_q_len});
   if (params.problem.tensors.cu_seqlens_q) {
     BatchScan scan;
-    while (scan.advance(params)) {}
+    while (scan.advance(params)) {
+    }
     rows = scan.total();
   }
   return rows * layout.kv_heads * params.schedule.head_tiles;
@@ -78,37 +79,37 @@ INLINE TilePosition position_in_run(const Params& params, const Run& run) {
 INLINE void describe_tile(const Params& params, TilePosition at, Tile& tile) {
   const Schedule& schedule = params.schedule;
   tile.rows.seq = at.seq, tile.rows.head = at.column * schedule.pack.value, tile.rows.heads = schedule.pack.value;
-  tile.kv_head = u32(at.column) / schedule.head_tiles, tile.piece_row = 0;
+  tile.kv_head = u32(at.column) / schedule.head_tiles, tile.partial_row = 0;
   Sequence sequence = read_sequence(params.problem, at.seq);
   // Under a causal mask the first tile has the fewest keys, so it should be the partial one, unless that would take
-  // the tiles out of step with the blocks.
+  // the tiles out of iteration with the blocks.
   bool in_step = __popc(schedule.tile_tokens) == 1;
   int q_len = sequence.queries.size(), spare = in_step ? -q_len & (schedule.tile_tokens - 1) : 0;
   int end = q_len + spare - at.tiles_after * schedule.tile_tokens;
   int token = max(end - schedule.tile_tokens, 0), tokens = min(end, q_len) - token;
   Visibility keys = sequence.keys.from_query(token);
-  Range top = keys.seen_by(0), bottom = keys.seen_by(tokens - 1), reach = {top.first, bottom.end};
+  Range row_max = keys.seen_by(0), bottom = keys.seen_by(tokens - 1), reach = {row_max.first, bottom.end};
   if (reach.size() <= 0) reach = {0, 1};  // a tile with no keys runs one block, all of it masked
   if (params.problem.tensors.block_table) reach.first -= u32(reach.first) % COPY_KEYS;
   tile.blocks = ceil_div<u32>(reach.size(), BLOCK_KEYS);
   tile.first_key = reach.first + (tile.blocks - 1) * BLOCK_KEYS;
-  tile.clear = {bottom.first, top.end};
+  tile.clear = {bottom.first, row_max.end};
   tile.keys = keys;
   tile.rows.token = sequence.queries.first + token, tile.rows.tokens = tokens;
   tile.key_start = sequence.key_start;
 }
 
-// Narrows this CTA's only tile to its piece of the keys, and says how the merge kernel joins them.
-INLINE void cut_piece(const Params& params, u32 piece, u32 max_pieces, Tile& tile) {
-  u32 pieces = clamp<u32>(tile.blocks / MIN_PIECE_BLOCKS, 1, max_pieces);
-  if (piece >= pieces) tile.blocks = 0;
-  if (piece >= pieces || pieces == 1) return;
-  int begin = tile.blocks * piece / pieces, end = tile.blocks * (piece + 1) / pieces;
+// Narrows this CTA's only tile to its split of the keys, and says how the merge kernel jobs them.
+INLINE void cut_split(const Params& params, u32 split, u32 max_splits, Tile& tile) {
+  u32 splits = clamp<u32>(tile.blocks / MIN_SPLIT_BLOCKS, 1, max_splits);
+  if (split >= splits) tile.blocks = 0;
+  if (split >= splits || splits == 1) return;
+  int begin = tile.blocks * split / splits, end = tile.blocks * (split + 1) / splits;
   tile.blocks = end - begin, tile.first_key -= begin * BLOCK_KEYS;
-  tile.piece_row = params.schedule.first_row + blockIdx.x * TILE_ROWS;
-  int first_row = tile.piece_row - piece * TILE_ROWS;
-  joins(params.problem)[params.schedule.first_join + blockIdx.x] = {
-      tile.rows, tile.rows.heads, int(pieces), first_row, first_row + TILE_ROWS, TILE_ROWS, int(piece), int(pieces)};
+  tile.partial_row = params.schedule.first_row + blockIdx.x * TILE_ROWS;
+  int first_row = tile.partial_row - split * TILE_ROWS;
+  jobs(params.problem)[params.schedule.first_job + blockIdx.x] = {
+      tile.rows, tile.rows.heads, int(splits), first_row, first_row + TILE_ROWS, TILE_ROWS, int(split), int(splits)};
 }
 
 INLINE void load_queries(const Params& params, Shared& shared, u32 number) {
@@ -128,12 +129,12 @@ INLINE u32 claim_tile(const Params& params) {
 
 INLINE void schedule_tiles(const Params& params, Shared& shared, bool scouting) {
   bool leader = lane_id() == 0;
-  u32 pieces = 1;  // too few tiles to fill the card each share their keys among this many CTAs
-  if (params.schedule.first_row) pieces = max(gridDim.x / max(count_tiles(params), 1u), 1u);
+  u32 splits = 1;  // too few tiles to fill the card each range their keys among this many CTAs
+  if (params.schedule.first_row) splits = max(gridDim.x / max(count_tiles(params), 1u), 1u);
   BatchScan scan;
   // CTAs that start as the decode kernel's leave may be very late, so then not even the first tile is theirs by right.
-  bool claims_first = params.schedule.follows_decode && pieces == 1;
-  u32 index = claims_first ? claim_tile(params) : blockIdx.x / pieces;
+  bool claims_first = params.schedule.follows_decode && splits == 1;
+  u32 index = claims_first ? claim_tile(params) : blockIdx.x / splits;
   for (u32 number = 0;; ++number) {
     Run run;
     bool found = find_run(params, scan, index, run);
@@ -145,7 +146,7 @@ INLINE void schedule_tiles(const Params& params, Shared& shared, bool scouting) 
         prefetch_tile(params, tile);
         shared.scouted.arrive();
       } else {
-        if (found && pieces > 1) cut_piece(params, blockIdx.x % pieces, pieces, tile);
+        if (found && splits > 1) cut_split(params, blockIdx.x % splits, splits, tile);
         shared.tile_ready[number % TILE_SLOTS].arrive();
         load_queries(params, shared, number);
       }

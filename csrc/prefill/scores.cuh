@@ -1,7 +1,7 @@
 // From a block's q.k products to its weights. A thread holds two rows, and a quarter of each one's keys.
 #pragma once
+#include "common/softmax.cuh"
 #include "prefill/shared.cuh"
-#include "softmax.cuh"
 
 constexpr int SCORES = BLOCK_KEYS / 2;
 using Scores = float[SCORES];
@@ -39,7 +39,7 @@ struct Alibi {
   }
 };
 
-// Afterwards a score is (s + offset) * pending scale. The offset is the part of the bias that a thread's keys share.
+// Afterwards a score is (s + offset) * pending scale. The offset is the part of the bias that a thread's keys range.
 INLINE void shape_scores(Scores& s, float (&offset)[2], const Layout& layout, const Alibi& alibi, int first_key) {
   if constexpr (SOFTCAP) {
     UNROLL for (int i = 0; i < SCORES; ++i) s[i] = tanh_fast(s[i] * layout.scale);
@@ -67,16 +67,16 @@ INLINE void mask_scores(Scores& s, const Params& params, const Tile& tile, int f
 }
 
 // The loop is bound by its count of instructions, so only a tile's first block looks for the maximum. Later blocks
-// use the top that they find, and are weighed again with a new one only if their weights come out too large.
+// use the row_max that they find, and are weighed again with a new one only if their weights come out too large.
 struct Softmax {
-  float top[2];  // before the pending scale
+  float row_max[2];  // before the pending scale
   float sum[2];  // of this thread's keys
 
   static constexpr float MOST_WEIGHT = ELEMENT == Dtype::float16 ? 0x1p15f : 0x1p30f;
-  // Past this, rounding `top * scale` would show in the weights, so the top is subtracted before scaling.
-  static constexpr float HUGE_TOP = 1024;
+  // Past this, rounding `row_max * scale` would show in the weights, so the row_max is subtracted before scaling.
+  static constexpr float HUGE_MAX = 1024;
 
-  INLINE bool is_huge(int r, float scale) const { return fabsf(top[r] * scale) > HUGE_TOP; }
+  INLINE bool is_huge(int r, float scale) const { return fabsf(row_max[r] * scale) > HUGE_MAX; }
 
   static INLINE float row_maximum(const Scores& s, int r, float offset) {
     float chains[4];
@@ -87,7 +87,7 @@ struct Softmax {
     return max_over_lanes<1, 4>(fmaxf(fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])) + offset);
   }
 
-  static INLINE void weigh(const Scores& s, float scale, const float (&shift)[2], Weights& weights, float (&total)[2]) {
+  static INLINE void exponentiate(const Scores& s, float scale, const float (&shift)[2], Weights& weights, float (&total)[2]) {
     UNROLL for (int i = 0; i < SCORES; i += 2) {
       int r = row_of(i);
       float low = exp2_fast(fmaf(s[i], scale, -shift[r])), high = exp2_fast(fmaf(s[i + 1], scale, -shift[r]));
@@ -96,36 +96,36 @@ struct Softmax {
     }
   }
 
-  // For tops that are known to be high enough.
-  INLINE void weigh_below_tops(Scores& s, const float (&offset)[2], float scale, Weights& weights, float (&total)[2]) {
+  // For row_maxima that are known to be high enough.
+  INLINE void exponentiate_below_max(Scores& s, const float (&offset)[2], float scale, Weights& weights, float (&total)[2]) {
     float shift[2];
-    UNROLL for (int r = 0; r < 2; ++r) shift[r] = is_huge(r, scale) ? 0 : (top[r] - offset[r]) * scale;
+    UNROLL for (int r = 0; r < 2; ++r) shift[r] = is_huge(r, scale) ? 0 : (row_max[r] - offset[r]) * scale;
     if (__any_sync(ALL_LANES, is_huge(0, scale) | is_huge(1, scale))) {
       UNROLL for (int i = 0; i < SCORES; ++i)
-        if (is_huge(row_of(i), scale)) s[i] = (CAUSAL_BIAS ? s[i] + offset[row_of(i)] : s[i]) - top[row_of(i)];
+        if (is_huge(row_of(i), scale)) s[i] = (CAUSAL_BIAS ? s[i] + offset[row_of(i)] : s[i]) - row_max[row_of(i)];
     }
-    weigh(s, scale, shift, weights, total);
+    exponentiate(s, scale, shift, weights, total);
   }
 
-  INLINE void find_tops(const Scores& s, const float (&offset)[2]) {
-    UNROLL for (int r = 0; r < 2; ++r) top[r] = fmaxf(row_maximum(s, r, offset[r]), LOWEST);
+  INLINE void find_row_max(const Scores& s, const float (&offset)[2]) {
+    UNROLL for (int r = 0; r < 2; ++r) row_max[r] = fmaxf(row_maximum(s, r, offset[r]), LOWEST);
   }
 
   INLINE void add_block(Scores& s, const float (&offset)[2], float scale, Weights& weights, Output& o) {
     float total[2];
-    weigh(s, scale, {(top[0] - offset[0]) * scale, (top[1] - offset[1]) * scale}, weights, total);
+    exponentiate(s, scale, {(row_max[0] - offset[0]) * scale, (row_max[1] - offset[1]) * scale}, weights, total);
     bool doubt[2] = {total[0] > MOST_WEIGHT || is_huge(0, scale), total[1] > MOST_WEIGHT || is_huge(1, scale)};
     if (__builtin_expect(__any_sync(ALL_LANES, doubt[0] | doubt[1]), false)) {
       float rescale[2];
       UNROLL for (int r = 0; r < 2; ++r) {
-        // Rows that were in no doubt keep their top, so that no row's bits depend on another's.
+        // Rows that were in no doubt keep their row_max, so that no row's bits depend on another's.
         bool moves = __ballot_sync(ALL_LANES, doubt[r]) >> (lane_id() & ~3) & 15;
-        float highest = row_maximum(s, r, offset[r]), new_top = moves ? fmaxf(top[r], highest) : top[r];
-        rescale[r] = exp2_fast((top[r] - new_top) * scale);
-        sum[r] *= rescale[r], top[r] = new_top;
+        float highest = row_maximum(s, r, offset[r]), new_max = moves ? fmaxf(row_max[r], highest) : row_max[r];
+        rescale[r] = exp2_fast((row_max[r] - new_max) * scale);
+        sum[r] *= rescale[r], row_max[r] = new_max;
       }
       UNROLL for (int i = 0; i < V_DIM / 2; ++i) o[i] *= rescale[row_of(i)];
-      weigh_below_tops(s, offset, scale, weights, total);
+      exponentiate_below_max(s, offset, scale, weights, total);
     }
     sum[0] += total[0], sum[1] += total[1];
   }

@@ -1,28 +1,28 @@
 // The prefill kernel's parameters and shared memory. PrefillBuild in attn_ops/_backends/cuda/configs.py defines the
 // constants that are not defined here.
 #pragma once
-#include "pieces.cuh"
+#include "common/partials.cuh"
+#include "common/sequence.cuh"
 #include "ptx/copy.cuh"
-#include "sequence.cuh"
 
-constexpr int TILE_ROWS = 64 * WARPGROUPS, MATH_WARPS = 4 * WARPGROUPS;
+constexpr int TILE_ROWS = 64 * WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS;
 constexpr int K_PANELS = ceil_div(DIM, 64), V_PANELS = ceil_div(V_DIM, 64);  // 64 columns each: one swizzle wide
 constexpr u32 PANEL_ROW_BYTES = 128, Q_PANEL_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
 constexpr int STAGES = 2;  // a third made nothing faster
 constexpr int STORE_MATRICES = V_DIM % 32 ? 2 : 4;
 
 struct Schedule {
-  Divisor pack;        // heads of a group in one tile
-  int tile_tokens;     // TILE_ROWS / pack
-  int head_tiles;      // group / pack
-  int min_q_len;       // shorter sequences are the decode kernel's
-  int k_page_groups;   // the page strides in groups of 8 keys, if INTERLEAVED
+  Divisor pack;       // heads of a group in one tile
+  int tile_tokens;    // TILE_ROWS / pack
+  int head_tiles;     // group / pack
+  int min_q_len;      // shorter sequences are the decode kernel's
+  int k_page_groups;  // the page strides in groups of 8 keys, if INTERLEAVED
   int v_page_groups;
   int keys_in_l2;      // how many keys and values of one head should be in use at once
   int use_counter;     // tiles come from the counter, and not in a fixed order
   int follows_decode;  // the decode kernel has cleared the counter, and may still be running
-  int first_join;
-  int first_row;       // of the pieces in scratch; 0 if keys are never cut into pieces
+  int first_job;
+  int first_row;  // of the splits in scratch; 0 if keys are never cut into splits
 };
 
 struct Params {
@@ -52,7 +52,7 @@ struct alignas(16) Tile {
   Visibility keys;
   TileRows rows;
   int kv_head, key_start;
-  int piece_row;  // where in scratch the result goes; 0 for the output
+  int partial_row;  // where in scratch the result goes; 0 for the output
 };
 
 // The scheduler is at most 2 + Q_STAGES tiles ahead of the oldest one in use, so the slots need no release.
@@ -62,7 +62,7 @@ struct Shared {
   Block<K_PANELS> k[STAGES];
   Block<V_PANELS> v[STAGES];
   alignas(1024) char q[Q_STAGES][K_PANELS][Q_PANEL_BYTES];
-  alignas(16) char staging[MATH_WARPS][STORE_MATRICES * 128];
+  alignas(16) char staging[CONSUMER_WARPS][STORE_MATRICES * 128];
   Tile tiles[TILE_SLOTS];
   Barrier tile_ready[TILE_SLOTS], tile_wanted, v_landed, scouted;
   int first_came;

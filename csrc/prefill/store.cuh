@@ -33,16 +33,16 @@ INLINE void store_tile(const Params& params, const Tile& tile, const Output& o, 
   UNROLL for (int r = 0; r < 2; ++r) {
     Row row(params, r);
     bool exists = row.token < tile.rows.tokens, leader = exists && lane_id() % 4 == 0;
-    float top = fmaxf(softmax.top[r] * pending_scale(p.layout), LOWEST), sum = sum_over_lanes<1, 4>(softmax.sum[r]);
-    if (tile.piece_row) {
-      PieceRow& piece = piece_rows(p)[tile.piece_row + row.index];
-      float2* pairs = reinterpret_cast<float2*>(piece.weighted_values + lane_column());
-      if (leader) piece.top = top, piece.sum = sum;
+    float row_max = fmaxf(softmax.row_max[r] * pending_scale(p.layout), LOWEST), sum = sum_over_lanes<1, 4>(softmax.sum[r]);
+    if (tile.partial_row) {
+      PartialRow& split = partial_rows(p)[tile.partial_row + row.index];
+      float2* pairs = reinterpret_cast<float2*>(split.weighted_values + lane_column());
+      if (leader) split.row_max = row_max, split.sum = sum;
       if (exists) UNROLL for (int j = 0; j < V_DIM / 8; ++j) pairs[4 * j] = {o[4 * j + 2 * r], o[4 * j + 2 * r + 1]};
       continue;
     }
     int seq = tile.rows.seq, token = tile.rows.token + row.token, head = tile.rows.head + row.head;
-    auto [factor, lse] = finish_row(top, sum, sink_of(p, head));
+    auto [factor, lse] = finish_row(row_max, sum, sink_of(p, head));
     if (p.tensors.lse && leader) p.tensors.lse[p.layout.lse(seq, token, head)] = lse;
     store_row(o, r, factor, staging, p.tensors.out + p.layout.out(seq, token, head), exists);
   }

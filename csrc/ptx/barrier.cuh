@@ -21,13 +21,15 @@ struct Barrier {
   }
   INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
   INLINE void arrive_expecting(u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                 : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes) : "memory");
   }
   // Waits until phase number `phase` has completed. Only its parity counts, so phase -1 passes at once.
   INLINE void wait(u32 phase) {
-    asm volatile("{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra RETRY;}"
-                 ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
+    asm volatile(
+        "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra RETRY;}" ::"r"(
+            shared_address(this)),
+        "r"(phase & 1) : "memory");
   }
 };
 

@@ -22,9 +22,9 @@ INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 INLINE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
 template <class T> INLINE T sum_up_to_lane(T x) {
-  UNROLL for (int step = 1; step < 32; step *= 2) {
-    T below = __shfl_up_sync(ALL_LANES, x, step);
-    if (lane_id() >= step) x += below;
+  UNROLL for (int gap = 1; gap < 32; gap *= 2) {
+    T below = __shfl_up_sync(ALL_LANES, x, gap);
+    if (lane_id() >= gap) x += below;
   }
   return x;
 }
@@ -58,7 +58,7 @@ INLINE float reciprocal(float x) {
 
 // Programmatic dependent launch: from sm_90 on, a kernel starts while the one before it still runs, and must not touch
 // global memory until that one is done.
-INLINE void wait_for_previous_kernel() {
+INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -71,7 +71,7 @@ INLINE void forget_early_reads() {
   asm volatile("fence.acq_rel.gpu;" ::: "memory");  // slower, but all that older compilers have
 #endif
 }
-INLINE void let_next_kernel_start() {
+INLINE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif

@@ -5,11 +5,11 @@
 // Reads `live_bytes` and fills the rest of BYTES with zeros.
 template <int BYTES> INLINE void copy_async(u32 to, const void* from, int live_bytes, u64 policy) {
   if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-                 ::"r"(to), "l"(from), "r"(live_bytes), "l"(policy) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+                 "r"(live_bytes), "l"(policy) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global.L2::cache_hint.L2::128B [%0], [%1], %2, %3, %4;"
-                 ::"r"(to), "l"(from), "n"(BYTES), "r"(live_bytes), "l"(policy) : "memory");
+    asm volatile("cp.async.ca.shared.global.L2::cache_hint.L2::128B [%0], [%1], %2, %3, %4;" ::"r"(to), "l"(from),
+                 "n"(BYTES), "r"(live_bytes), "l"(policy) : "memory");
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> INLINE void wait_for_copies() {
@@ -31,20 +31,20 @@ struct alignas(64) TensorMap {
 
   INLINE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
   INLINE void prefetch_to_l2(int x, int y, int z, int w) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-                 ::"l"(this), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(this), "r"(x), "r"(y),
+                 "r"(z), "r"(w) : "memory");
   }
   INLINE void load(void* to, Barrier& landed, int x, int y, int z, int w) const {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-                 ::"r"(shared_address(to)), "l"(this), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
+        "l"(this), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
   }
   INLINE void load(void* to, Barrier& landed, int x, int y, int z, int w, int v) const {
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
-                 ::"r"(shared_address(to)), "l"(this), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w),
-                 "r"(v) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to)),
+        "l"(this), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v) : "memory");
   }
 };
 #endif

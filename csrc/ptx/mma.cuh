@@ -5,10 +5,10 @@
 
 // d[16x8] += a[16x16] b[16x8]. a's four matrices run down, then across.
 template <Dtype TYPE> INLINE void mma(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-#define MMA(type)                                                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                               \
-      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                                      \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                              \
+#define MMA(type)                                                                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                                    \
+      ".f32"                                                                                                    \
+      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (TYPE == Dtype::float16) MMA("f16");
   else MMA("bf16");
@@ -17,8 +17,8 @@ template <Dtype TYPE> INLINE void mma(float (&d)[4], const u32 (&a)[4], const u3
 
 // Lane l gives the address of row l % 8 of matrix l / 8.
 INLINE void load_matrices(u32 (&m)[4], u32 row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory");
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]),
+                                                                                 "=r"(m[3]) : "r"(row) : "memory");
 }
 INLINE void load_matrices_transposed(u32 (&m)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -31,8 +31,8 @@ INLINE u32 transpose_matrix(u32 m) {
 
 #if __CUDA_ARCH__ >= 900
 INLINE void store_matrices(u32 row, const u32 (&m)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
-               ::"r"(row), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(m[0]), "r"(m[1]),
+               "r"(m[2]), "r"(m[3]) : "memory");
 }
 INLINE void store_matrices(u32 row, const u32 (&m)[2]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1,%2};" ::"r"(row), "r"(m[0]), "r"(m[1]) : "memory");

@@ -69,8 +69,13 @@ def test_kernels_fit_and_neither_spill_nor_serialise(call):
 )
 def test_python_and_cuda_agree_on_every_struct(kernel, schedule, monkeypatch):
     problem = mixed_batch()
-    (build,) = {step.build for step in plan.make_plan(problem, GPUS["H100"]).steps if step.kernel == kernel}
-    facts = [f"sizeof(Join) == {params.JOIN_BYTES}", f"sizeof(PieceRow) == {params.piece_row_bytes(problem.v_dim)}"]
+    (build,) = {
+        step.build for step in plan.make_plan(problem, GPUS["H100"]).steps if step.kernel == f"attn_ops_{kernel}"
+    }
+    facts = [
+        f"sizeof(CombineJob) == {params.JOIN_BYTES}",
+        f"sizeof(PartialRow) == {params.piece_row_bytes(problem.v_dim)}",
+    ]
     facts += [f"COUNTER_BYTES == {params.COUNTER_BYTES}", f"sizeof(Tensors) == {8 * len(params.TENSOR_FIELDS)}"]
     facts += [f"offsetof(Tensors, {name}) == {8 * i}" for i, name in enumerate(params.TENSOR_FIELDS)]
     facts += [f"int(Dtype::{str(dtype).removeprefix('torch.')}) == {i}" for i, dtype in enumerate(params.DTYPES)]

@@ -33,7 +33,7 @@ def ceil_div(a: int, b: int) -> int:
 class Build:
     """Each field is a constant of the same name, in capitals, in the source."""
 
-    source: ClassVar[str] = "merge.cu"
+    source: ClassVar[str] = "combine/combine.cu"
     element: torch.dtype
     v_dim: int
 
@@ -52,7 +52,7 @@ class Build:
 
 @dataclass(frozen=True)
 class PrefillBuild(Build):
-    source: ClassVar[str] = "prefill.cu"
+    source: ClassVar[str] = "prefill/prefill.cu"
     dim: int
     softcap: bool
     causal_bias: bool  # ALiBi in its cheap form
@@ -80,7 +80,7 @@ class PrefillBuild(Build):
 
 @dataclass(frozen=True)
 class DecodeBuild(Build):
-    source: ClassVar[str] = "decode.cu"
+    source: ClassVar[str] = "decode/decode.cu"
     dim: int
     stored: torch.dtype
     k_packed: bool

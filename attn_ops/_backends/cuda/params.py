@@ -49,14 +49,14 @@ PrefillSchedule = _struct(
     "Schedule",
     (Divisor, "pack"),
     (c_int32, "tile_tokens head_tiles min_q_len k_page_groups v_page_groups keys_in_l2"),
-    (c_int32, "use_counter follows_decode first_join first_row"),
+    (c_int32, "use_counter follows_decode first_job first_row"),
 )
 DecodeSchedule = _struct(
     "Schedule",
     (Range, "sequences"),
     (c_int32, "max_q_len"),
     (Divisor, "pack tile_tokens head_tiles columns"),
-    (c_int32, "shares first_join first_row rows_per_piece split_q_len split_passes max_pieces precedes_prefill"),
+    (c_int32, "ranges first_job first_row rows_per_partial split_q_len split_passes max_splits precedes_prefill"),
 )
 
 _INPUTS = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "block_table", "seq_lens", "seq_starts", "seq_ends")

@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 
 
 def _merge_step(p: Problem, joins: int, ctas_each: int = 1) -> Step:
-    return Step(Build(p.q.dtype, p.v_dim), "merge_pieces", (joins, ctas_each))
+    return Step(Build(p.q.dtype, p.v_dim), "attn_ops_combine", (joins, ctas_each))
 
 
 def _first_row(p: Problem, joins: int) -> int:
@@ -115,9 +115,15 @@ def _prefill_step(p: Problem, gpu: Gpu, min_q_len: int) -> Step:
     maps = (q_map, _key_map(p, p.k, build), _key_map(p, p.v, build))
     if cuts:
         return Step(
-            build, "prefill", (gpu.processors, 1), schedule, maps, gpu.processors, gpu.processors * build.tile_rows
+            build,
+            "attn_ops_prefill",
+            (gpu.processors, 1),
+            schedule,
+            maps,
+            gpu.processors,
+            gpu.processors * build.tile_rows,
         )
-    return Step(build, "prefill", (min(gpu.processors, most), 1), schedule, maps)
+    return Step(build, "attn_ops_prefill", (min(gpu.processors, most), 1), schedule, maps)
 
 
 def _decode_step(p: Problem, gpu: Gpu, max_q_len: int) -> Step:
@@ -125,9 +131,9 @@ def _decode_step(p: Problem, gpu: Gpu, max_q_len: int) -> Step:
     head_tiles = ceil_div(p.group, build.rows)
     pack, columns = ceil_div(p.group, head_tiles), p.kv_heads * head_tiles
     tile_tokens = build.rows // pack
-    shares = max(1, gpu.processors * build.teams // columns)
+    ranges = max(1, gpu.processors * build.teams // columns)
     most_steps = ceil_div(p.capacity, 16 * build.team_warps) * p.batch * ceil_div(max_q_len, tile_tokens)
-    shares = min(shares, most_steps + p.batch + 2 * p.packed - 1)  # opening the next sequence counts as a step
+    ranges = min(ranges, most_steps + p.batch + 2 * p.packed - 1)  # opening the next sequence counts as a step
     split_q_len = min(max(_decode_q_len(p), 1), max_q_len)
     schedule = params.DecodeSchedule(
         sequences=params.Range(-1, p.batch + 1) if p.packed else params.Range(0, p.batch),
@@ -136,16 +142,16 @@ def _decode_step(p: Problem, gpu: Gpu, max_q_len: int) -> Step:
         tile_tokens=divisor(tile_tokens),
         head_tiles=divisor(head_tiles),
         columns=divisor(columns),
-        shares=shares,
-        rows_per_piece=min(tile_tokens, max_q_len) * pack,
+        ranges=ranges,
+        rows_per_partial=min(tile_tokens, max_q_len) * pack,
         split_q_len=split_q_len,
         split_passes=ceil_div(split_q_len, tile_tokens),
-        max_pieces=min(INVARIANT_PIECES, ceil_div(p.capacity, INVARIANT_PIECE_KEYS)),
+        max_splits=min(INVARIANT_PIECES, ceil_div(p.capacity, INVARIANT_PIECE_KEYS)),
     )
-    teams = shares * columns
+    teams = ranges * columns
     shrink = build.teams if teams <= gpu.processors else 1  # few teams spread out, one to a processor
     grid = (ceil_div(teams * shrink, build.teams), 1)
-    return Step(build, "decode", grid, schedule, (), teams, 2 * teams * schedule.rows_per_piece, shrink)
+    return Step(build, "attn_ops_decode", grid, schedule, (), teams, 2 * teams * schedule.rows_per_partial, shrink)
 
 
 def _invariant_plan(p: Problem, gpu: Gpu, decode: Step) -> Plan:
@@ -153,7 +159,7 @@ def _invariant_plan(p: Problem, gpu: Gpu, decode: Step) -> Plan:
     steps: list[Step] = []
     whole, rows = decode.schedule, 0
     joins_each = whole.split_passes * whole.columns.value
-    bytes_per_join = whole.max_pieces * whole.rows_per_piece * params.piece_row_bytes(p.v_dim) + params.JOIN_BYTES
+    bytes_per_join = whole.max_splits * whole.rows_per_partial * params.piece_row_bytes(p.v_dim) + params.JOIN_BYTES
     at_once = max(1, (INVARIANT_SCRATCH_BYTES - 4096) // (joins_each * bytes_per_join))
     for first in range(whole.sequences.first, whole.sequences.end, at_once):
         part = params.DecodeSchedule.from_buffer_copy(whole)
@@ -162,7 +168,7 @@ def _invariant_plan(p: Problem, gpu: Gpu, decode: Step) -> Plan:
         joins = (part.sequences.end - first) * joins_each
         part.first_row = _first_row(p, joins)
         steps += [decode._replace(schedule=part), _merge_step(p, joins, min(8, ceil_div(2 * gpu.processors, joins)))]
-        rows = max(rows, part.first_row + joins * whole.max_pieces * whole.rows_per_piece)
+        rows = max(rows, part.first_row + joins * whole.max_splits * whole.rows_per_partial)
     return Plan(steps, rows * params.piece_row_bytes(p.v_dim))
 
 
@@ -173,7 +179,7 @@ def _balanced_plan(p: Problem, attention: list[Step]) -> Plan:
         return Plan(attention, 0)
     joins, row = 0, _first_row(p, sum(step.joins for step in cutting))
     for step in cutting:
-        step.schedule.first_join, step.schedule.first_row = joins, row
+        step.schedule.first_job, step.schedule.first_row = joins, row
         joins, row = joins + step.joins, row + step.piece_rows
     return Plan([*attention, _merge_step(p, joins)], row * params.piece_row_bytes(p.v_dim))
 
@@ -185,7 +191,7 @@ def make_plan(p: Problem, gpu: Gpu) -> Plan:
         steps, scratch_bytes = _balanced_plan(p, prefill)
         if not prefill[0].schedule.use_counter:
             return Plan(steps, scratch_bytes)
-        clear = Step(Build(p.q.dtype, p.v_dim), "clear_counter", (1, 1))
+        clear = Step(Build(p.q.dtype, p.v_dim), "attn_ops_clear_counter", (1, 1))
         return Plan([clear, *steps], max(scratch_bytes, params.COUNTER_BYTES))
     decode = _decode_step(p, gpu, longest)
     decode.schedule.precedes_prefill = bool(prefill)

@@ -1,9 +1,9 @@
-// What the kernels' running softmaxes share. A row's weights are 2^(score - top), and `sum` is their total.
+// What the kernels' running softmaxes range. A row's weights are 2^(score - row_max), and `sum` is their total.
 #pragma once
-#include "sequence.cuh"
+#include "common/sequence.cuh"
 
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
-constexpr float LOWEST = -3e38f;  // the top of a row that has seen no key; finite, so that differences are not NaN
+constexpr float LOWEST = -3e38f;  // the row_max of a row that has seen no key; finite, so that differences are not NaN
 
 INLINE float sink_of(const Problem& p, int head) {
   const void* sinks = p.tensors.sinks;
@@ -27,9 +27,9 @@ struct RowResult {
   float lse;
 };
 
-INLINE RowResult finish_row(float top, float sum, float sink) {
+INLINE RowResult finish_row(float row_max, float sum, float sink) {
   if (sum == 0 || sink > 1e38f) return {0, sink};  // such a sink would overflow in units of log 2
-  float new_top = fmaxf(top, sink * LOG2_E), kept = exp2_fast(top - new_top);
-  float total = fmaf(sum, kept, exp2_fast(sink * LOG2_E - new_top));
-  return {kept * reciprocal(total), (new_top + log2_fast(total)) * LN_2};
+  float new_max = fmaxf(row_max, sink * LOG2_E), kept = exp2_fast(row_max - new_max);
+  float total = fmaf(sum, kept, exp2_fast(sink * LOG2_E - new_max));
+  return {kept * reciprocal(total), (new_max + log2_fast(total)) * LN_2};
 }

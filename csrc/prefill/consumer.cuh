@@ -1,10 +1,10 @@
 // A math warpgroup: 64 rows of each tile. All its blocks, of one tile and the next alike, form one pipeline, in which a
-// step starts the scores of a block and the output of the block before, and then turns the scores into weights.
+// iteration starts the scores of a block and the output of the block before, and then turns the scores into weights.
 #pragma once
 #include "prefill/store.cuh"
 #include "ptx/wgmma.cuh"
 
-struct Warpgroup {
+struct Consumer {
   const Params& params;
   Shared& shared;
   const int rank;
@@ -72,12 +72,12 @@ struct Warpgroup {
     shape_scores(s, offset, params.problem.layout, alibi, first_key);
     if (__builtin_expect(first_key < clear.first || first_key > clear.end, FIRST))
       mask_scores(s, params, shared.tile(tile_number), first_key);
-    if constexpr (FIRST) softmax.find_tops(s, offset);
+    if constexpr (FIRST) softmax.find_row_max(s, offset);
   }
 
-  template <bool FIRST> INLINE void weigh_scores() {
+  template <bool FIRST> INLINE void online_softmax() {
     float scale = pending_scale(params.problem.layout);
-    if constexpr (FIRST) softmax.weigh_below_tops(s, offset, scale, weights, softmax.sum);
+    if constexpr (FIRST) softmax.exponentiate_below_max(s, offset, scale, weights, softmax.sum);
     else softmax.add_block(s, offset, scale, weights, o);
     ++use, --blocks_left, first_key -= BLOCK_KEYS;
   }
@@ -87,7 +87,7 @@ struct Warpgroup {
   }
 
   // FIRST: the scores open a tile, and the output closes the one before.
-  template <bool FIRST> INLINE void step() {
+  template <bool FIRST> INLINE void iteration() {
     if (rank == 0) shared.k_ring.wait_until_full(use);  // the others' turns come after this
     wait_for_turn();
     start_scores();
@@ -99,7 +99,7 @@ struct Warpgroup {
     wait_for_output();
     output_begun = !FIRST;
     if constexpr (FIRST) store(before);
-    weigh_scores<FIRST>();
+    online_softmax<FIRST>();
   }
 
   INLINE void run() {
@@ -109,12 +109,12 @@ struct Warpgroup {
     start_scores();
     wgmma_wait<0>();
     take_scores<true>();
-    weigh_scores<true>();
+    online_softmax<true>();
     while (true) {
-      NO_UNROLL while (blocks_left) step<false>();
+      NO_UNROLL while (blocks_left) iteration<false>();
       ++tile_number;
       if (!begin_tile()) break;
-      step<true>();
+      iteration<true>();
     }
     start_output();
     wait_for_output();

@@ -1,7 +1,7 @@
 // Where a sequence's queries and keys are, and which keys each query sees. Every index read here is clamped, so that
 // bad values cannot lead outside a tensor.
 #pragma once
-#include "problem.cuh"
+#include "common/problem.cuh"
 
 constexpr int FAR = 1 << 30;  // no length is greater
 

@@ -17,7 +17,7 @@ INLINE Place place_of_run(const Problem& p, const Tile& tile, int first_key, int
   return {INTERLEAVED ? page * page_groups + entry.slot / 8 : page, entry.slot};
 }
 
-struct Loader {
+struct TmaProducer {
   const TensorMap& map;
   int page_groups;
   u32 use = 0;  // of the ring
@@ -31,7 +31,7 @@ struct Loader {
       blocks_left = uniform(tile.blocks);
       if (!blocks_left) return;
       first_key = uniform(tile.first_key), kv_head = uniform(tile.kv_head), first_lane = 0;
-      NO_UNROLL for (; blocks_left; --blocks_left, ++use, first_key -= BLOCK_KEYS) {
+    NO_UNROLL for (; blocks_left; --blocks_left, ++use, first_key -= BLOCK_KEYS) {
         if (first_lane == 0) place = place_of_run(p, tile, first_key, page_groups);
         load(tile);
         first_lane = first_lane + RUNS == BLOCKS_AT_ONCE * RUNS ? 0 : first_lane + RUNS;
@@ -71,7 +71,7 @@ INLINE void zero_dead_values(Block<V_PANELS>& block, Range live) {
 }
 
 INLINE void load_keys(const Params& params, Shared& shared) {
-  Loader at{params.k, params.schedule.k_page_groups};
+  TmaProducer at{params.k, params.schedule.k_page_groups};
   at.for_each_block(params.problem, shared, [&](const Tile& tile) {
     if (at.blocks_left == min(tile.blocks, BLOCKS_TO_CLAIM_AHEAD) && lane_id() == 0) shared.tile_wanted.arrive();
     at.copy(shared.k[at.use % STAGES], shared.k_ring.wait_until_free(at.use));
@@ -79,7 +79,7 @@ INLINE void load_keys(const Params& params, Shared& shared) {
 }
 
 INLINE void load_values(const Params& params, Shared& shared) {
-  Loader at{params.v, params.schedule.v_page_groups};
+  TmaProducer at{params.v, params.schedule.v_page_groups};
   u32 edges = 0;
   at.for_each_block(params.problem, shared, [&](const Tile& tile) {
     Range live = {tile.keys.live.first - at.first_key, tile.keys.live.end - at.first_key};

@@ -56,7 +56,7 @@ struct Layout {
   i64 table_row_bytes, table_entry_bytes, sinks_stride, k_scale_stride, v_scale_stride;
   i64 window_left, window_right;  // -1 for no bound; causality is window_right = 0
   Divisor page_size;
-  int has_bounds;                 // whether anything but causality hides keys
+  int has_bounds;  // whether anything but causality hides keys
   int batch, max_q_len, capacity, pages, kv_heads, group, draft_width;
   Dtype sinks_dtype;
   float scale;  // takes q.k to tanh's argument under a softcap, and else to a score in units of log 2
