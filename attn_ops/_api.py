@@ -161,5 +161,5 @@ def write_cache(
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    """Join the `(out, lse)` results over two disjoint sets of keys. Only one side should have had `sinks`."""
+    """Combine the `(out, lse)` results over two disjoint sets of keys. Only one side should have had `sinks`."""
     return torch.ops.attn.merge(out_a, lse_a, out_b, lse_b)

@@ -1,6 +1,6 @@
 """Which weights dropout keeps: a hash of (seed, sequence, head, query, key), so no mask is ever stored.
 
-A row and a column are each hashed on their own, and one short round joins them. That costs a kernel the same whether
+A row and a column are each hashed on their own, and one short round mixes them. That costs a kernel the same whether
 it walks along keys or along queries. triton/dropout.py has the same arithmetic; here 32-bit words are held in int64.
 """
 

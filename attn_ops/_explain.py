@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attn_ops._backends.choice import choose, reasons_against_others
 from attn_ops._ops.run import CHECKS, process_backend
+from attn_ops._ops.schemas import ARGUMENT_TYPES
 from attn_ops._problem import (
     LOWERINGS,
     Backward,
@@ -63,8 +64,7 @@ def explain(op: str, *args: Any, **options: Any) -> Explanation:
     """
     if op not in _CALLS:
         raise ValueError(f"op is {op!r}, but must be one of {', '.join(_CALLS)}")
-    schema = getattr(torch.ops.attn, op.removesuffix("_backward")).default._schema
-    if unknown := sorted(options.keys() - {argument.name for argument in schema.arguments}):
+    if unknown := sorted(options.keys() - ARGUMENT_TYPES[op.removesuffix("_backward")].keys()):
         raise TypeError(f"{op} has no option {unknown[0]!r}")
     call = _CALLS[op](*args, **options)
     CHECKS[call.kind](call)

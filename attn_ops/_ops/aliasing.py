@@ -1,56 +1,24 @@
-"""What a traced tensor aliases, and the refusal of writes that PyTorch would compile wrongly.
-
-PyTorch has no public way to ask any of this. tests/compile/test_views.py fails if a private way stops working.
-"""
+"""The refusal of writes that PyTorch would compile wrongly."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import maybe_get_fake_mode
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, get_proxy_slot
 
-
-def base_of(t: Tensor) -> Tensor:
-    """The graph input or new tensor that `t` is a view of, or `t` itself."""
-    for base in (t._base, getattr(t, "_inference_mode_base", None)):
-        if base is not None:
-            return base
-    return t
-
-
-def _storage(t: Tensor) -> int:
-    while isinstance(t, FunctionalTensor):
-        t = torch._from_functional_tensor(t.elem)
-    return t.untyped_storage()._cdata
-
-
-def share_storage(a: Tensor, b: Tensor) -> bool:
-    return _storage(a) == _storage(b)
-
-
-def _inputs_sharing_storage(base: Tensor) -> list[Tensor]:
-    """Among the real inputs of the graph that torch.compile is working on, if it is."""
-    from torch._dynamo.symbolic_convert import tls  # slow to import, and already there when compiling
-
-    frame, fake_mode = getattr(tls, "current_tx", None), maybe_get_fake_mode(base)
-    if frame is None or fake_mode is None:
-        return []
-    inputs = [t for t in frame.output.example_inputs() if type(t) in (Tensor, torch.nn.Parameter)]
-    return [t for t in inputs if t.layout == torch.strided and share_storage(fake_mode.from_tensor(t), base)]
+from attn_ops._torch_private import base_of, compiled_inputs_sharing_storage, is_functional_alias, may_overlap, node_of
 
 
 def writable_base(name: str, t: Tensor) -> Tensor:
     base = base_of(t)
-    inputs = _inputs_sharing_storage(base)
-    if base.dtype != t.dtype or (inputs and isinstance(base, FunctionalTensor) and not base.is_base_tensor()):
+    inputs = compiled_inputs_sharing_storage(base)
+    if base.dtype != t.dtype or (inputs and is_functional_alias(base)):
         raise ValueError(
             f"{name} comes from .view(dtype), .detach() or .data in the compiled code, so writing to it would copy "
             "its whole buffer. Make that view outside, or pass a uint8 cache as it is, with cache_dtype"
         )
     # PyTorch merges such inputs into one and fixes their offsets in the graph, with no guard on them.
-    if torch._C._dynamo.guards.compute_overlapping_tensors(inputs, symbolic=False):
+    if may_overlap(inputs):
         raise ValueError(
             f"{name} lies in a buffer that enters the compiled code as several overlapping or interleaved views, "
             "and torch.compile would mix up their offsets. Pass the buffer itself, and make the views inside"
@@ -58,12 +26,12 @@ def writable_base(name: str, t: Tensor) -> Tensor:
     return base
 
 
-def check_not_copied(name: str, base: Tensor, mode: ProxyTorchDispatchMode) -> None:
+def check_not_copied(name: str, base: Tensor, mode: Any) -> None:
     """Inductor copies a buffer whose old contents it still needs, and gets the copy wrong at a storage offset."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # as above: it brings sympy
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import: it brings sympy
 
-    slot = get_proxy_slot(base, mode.tracer, None)
-    if slot is None or slot.proxy.node.target is not torch.ops.aten.as_strided.default:
+    node = node_of(base, mode)
+    if node is None or node.target is not torch.ops.aten.as_strided.default:
         return
     problem = f"the compiled code uses what {name} held before it was written to, so Inductor copies its whole buffer"
     remedy = "Read or clone the old contents outside the compiled code"

@@ -15,6 +15,7 @@ from attn_ops._ops.functional import REAL_KERNELS, register_kernels
 from attn_ops._ops.schemas import LIBRARY
 from attn_ops._ops.seeds import seeded
 from attn_ops._problem import paged_problem
+from attn_ops._torch_private import any_requires_grad, below_autograd, forward_ad_level
 
 # The keys of plain tensors with no mode active: nothing lies between autograd and the real kernel.
 _PLAIN_KEYSETS = {
@@ -50,10 +51,10 @@ def _below_autograd(name: str) -> Callable[[torch.DispatchKeySet, tuple, dict], 
     op, real = getattr(torch.ops.attn, name).default, REAL_KERNELS[name]
 
     def call(keyset: torch.DispatchKeySet, args: tuple, options: dict) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             if keyset.raw_repr() in _PLAIN_KEYSETS:  # a second trip through the dispatcher would double its cost
                 return real(*args, **options)
-            return op.redispatch(keyset & torch._C._after_autograd_keyset, *args, **options)
+            return op.redispatch(keyset.remove(keyset.highestPriorityTypeId()), *args, **options)
 
     return call
 
@@ -97,11 +98,11 @@ class _Merge(torch.autograd.Function):
 
 def _is_recorded(name: str, args: tuple, options: dict) -> bool:
     """Whether autograd must record this call. A tangent is refused, since PyTorch would take its result for zero."""
-    if forward_ad._current_level >= 0:
+    if forward_ad_level() >= 0:
         tensors = (t for t in (*args, *options.values()) if isinstance(t, Tensor))
         if any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
             raise NotImplementedError(f"attn::{name} has no forward-mode derivative")
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **options)
+    return torch.is_grad_enabled() and any_requires_grad(*args, **options)
 
 
 def _register(name: str, recorded: Callable[[torch.DispatchKeySet, tuple, dict], Any]) -> None:

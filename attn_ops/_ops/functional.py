@@ -10,12 +10,15 @@ from attn_ops._ops import run
 from attn_ops._ops.checks import check_attention, check_merge
 from attn_ops._ops.schemas import LIBRARY
 from attn_ops._problem import LOWERINGS, Merge, Problem
+from attn_ops._torch_private import need_tracing_rules
 
 REAL_KERNELS: dict[str, Callable] = {}
 
 
 def _attend_fake(p: Problem) -> tuple[Tensor, Tensor | None]:
     check_attention(p)
+    if p.dropout_p:
+        need_tracing_rules()
     return run.new_results(p)
 
 

@@ -10,14 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
-from attn_ops._ops.aliasing import base_of, check_not_copied, share_storage, writable_base
+from attn_ops._ops.aliasing import check_not_copied, writable_base
 from attn_ops._ops.checks import check_cache_write
 from attn_ops._ops.placement import placement_of
 from attn_ops._ops.schemas import LIBRARY
 from attn_ops._problem import CacheWrite
+from attn_ops._torch_private import (
+    base_of,
+    functional_mode,
+    is_functional,
+    proxy_mode,
+    register_tracing_rule,
+    storage_id,
+)
 
 
 def _readers(base: Tensor) -> list[Tensor]:
@@ -25,7 +31,7 @@ def _readers(base: Tensor) -> list[Tensor]:
     return vars(base).setdefault("_attn_readers", [])
 
 
-def _note_read(mode: FunctionalTensorMode, op: Any, types: Any, args: tuple, options: dict) -> Tensor:
+def _note_read(mode: Any, op: Any, types: Any, args: tuple, options: dict) -> Tensor:
     """Inductor moves a node down to its first use. If that takes a read past a write, it has to copy the cache.
 
     So the next write takes this result as an argument. Ops with several results are never moved, and need no note.
@@ -47,13 +53,13 @@ def _write_on_bases(w: CacheWrite, k_base: Tensor, v_base: Tensor) -> None:
     )
 
 
-def _swap_write_cache(mode: FunctionalTensorMode, op: Any, types: Any, args: tuple, options: dict) -> None:
+def _swap_write_cache(mode: Any, op: Any, types: Any, args: tuple, options: dict) -> None:
     w = CacheWrite(*args)
     check_cache_write(w)
     k_base = writable_base("k_cache", w.k_cache)
     v_base = k_base if w.v_cache is None else writable_base("v_cache", w.v_cache)
     # Inductor lets one op mutate only one input of a storage, and an exported program may later be given any inputs.
-    apart = v_base is not k_base and (torch.compiler.is_exporting() or share_storage(k_base, v_base))
+    apart = v_base is not k_base and (torch.compiler.is_exporting() or storage_id(k_base) == storage_id(v_base))
     with mode:
         if apart and w.v is not None and w.v_cache is not None:
             keys = replace(w, v=None, v_cache=None, v_scale=None)
@@ -63,7 +69,7 @@ def _swap_write_cache(mode: FunctionalTensorMode, op: Any, types: Any, args: tup
             _write_on_bases(w, k_base, v_base)
 
 
-def _swap_paged_into(mode: FunctionalTensorMode, op: Any, types: Any, args: tuple, options: dict) -> None:
+def _swap_paged_into(mode: Any, op: Any, types: Any, args: tuple, options: dict) -> None:
     out, *rest = args
     base = writable_base("out", out)
     with mode:
@@ -73,7 +79,7 @@ def _swap_paged_into(mode: FunctionalTensorMode, op: Any, types: Any, args: tupl
 def _watch_for_copies(**base_positions: int) -> Callable[..., None]:
     """A private op is traced bare only by Inductor, once it has decided which bases to copy."""
 
-    def rule(mode: ProxyTorchDispatchMode, op: Any, types: Any, args: tuple, options: dict) -> None:
+    def rule(mode: Any, op: Any, types: Any, args: tuple, options: dict) -> None:
         for name, position in base_positions.items():
             if args[position] is not None:
                 check_not_copied(name, args[position], mode)
@@ -84,18 +90,14 @@ def _watch_for_copies(**base_positions: int) -> Callable[..., None]:
 
 def _check_writable(cache: Tensor) -> None:
     """For a cache that plain PyTorch writes to. It runs while a graph is traced, and leaves nothing in it."""
-    if isinstance(cache, FunctionalTensor):
+    if is_functional(cache):
         writable_base("the cache", cache)
 
 
-def _register(name: str, mode: type, rule: Callable) -> None:
-    torch.library.register_torch_dispatch(f"attn::{name}", mode, rule, lib=LIBRARY)
-
-
-_register("decode", FunctionalTensorMode, _note_read)
-_register("paged", FunctionalTensorMode, _note_read)
-_register("write_cache", FunctionalTensorMode, _swap_write_cache)
-_register("paged_into", FunctionalTensorMode, _swap_paged_into)
-_register("_write_cache_placed", ProxyTorchDispatchMode, _watch_for_copies(k_cache=2, v_cache=4))
-_register("_paged_into_placed", ProxyTorchDispatchMode, _watch_for_copies(out=0))
+register_tracing_rule(LIBRARY, "decode", functional_mode, _note_read)
+register_tracing_rule(LIBRARY, "paged", functional_mode, _note_read)
+register_tracing_rule(LIBRARY, "write_cache", functional_mode, _swap_write_cache)
+register_tracing_rule(LIBRARY, "paged_into", functional_mode, _swap_paged_into)
+register_tracing_rule(LIBRARY, "_write_cache_placed", proxy_mode, _watch_for_copies(k_cache=2, v_cache=4))
+register_tracing_rule(LIBRARY, "_paged_into_placed", proxy_mode, _watch_for_copies(out=0))
 LIBRARY.impl("_check_writable", _check_writable, "CompositeImplicitAutograd")

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
@@ -12,16 +11,18 @@ from attn_ops._ops.checks import check_attention, check_cache_write
 from attn_ops._ops.functional import register_kernels
 from attn_ops._ops.placement import view_at
 from attn_ops._problem import CacheWrite, paged_problem
+from attn_ops._torch_private import below_autograd, need_tracing_rules
 
 
 def _write_cache(*args: Any) -> None:
     w = CacheWrite(*args)
-    with torch._C._AutoDispatchBelowAutograd():  # or the torch backend's stores would record a gradient
+    with below_autograd():  # or the torch backend's stores would record a gradient
         run.write_cache(w)
     increment_version((w.k_cache,) if w.v_cache is None else (w.k_cache, w.v_cache))
 
 
 def _write_cache_fake(*args: Any) -> None:
+    need_tracing_rules()
     check_cache_write(CacheWrite(*args))
 
 
@@ -31,6 +32,7 @@ def _paged_into(out: Tensor, *args: Any, **options: Any) -> None:
 
 
 def _paged_into_fake(out: Tensor, *args: Any, **options: Any) -> None:
+    need_tracing_rules()
     check_attention(paged_problem(*args, out=out, **options))
 
 

@@ -1,10 +1,14 @@
 """The ops' schemas. Exported programs record them, so a schema may only gain arguments with defaults."""
 
+import re
+
 import torch
 
 from attn_ops._options import options_of
 
 LIBRARY = torch.library.Library("attn", "DEF")
+# Each op's arguments in order, and their types as the schema spells them.
+ARGUMENT_TYPES: dict[str, dict[str, str]] = {}
 
 
 def _options(op: str) -> str:
@@ -24,6 +28,8 @@ ARGUMENTS = {
 def define(schema: str, *tags: torch.Tag) -> None:
     # With exact strides Inductor hands over each tensor as eager would: no cache is restrided, and the bits agree.
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, *tags))
+    op, _, arguments = re.sub(r"\(\w!\)", "", schema).partition("(")
+    ARGUMENT_TYPES[op] = {name: kind for kind, name in re.findall(r"([\w?\[\]]+) (\w+)", arguments.partition(")")[0])}
 
 
 for _name, _arguments in ARGUMENTS.items():

@@ -8,6 +8,7 @@ from operator import index
 import torch
 from torch import Tensor
 
+from attn_ops._torch_private import mark_static_address
 from attn_ops.serving._pages import PagePool, Sequence
 from attn_ops.serving._step import Step, StepBuffers, upload
 
@@ -54,7 +55,7 @@ class PagedKVCache:
         def new_cache(size: int) -> Tensor:
             # A storage of its own is safe to compile, and the mark lets mode="reduce-overhead" write to it.
             cache = torch.zeros(pages, page_size, kv_heads, size, dtype=dtype, device=device)
-            torch._dynamo.mark_static_address(cache)
+            mark_static_address(cache)
             return cache
 
         with torch.inference_mode(False):  # tensors made in that mode could not be written outside it

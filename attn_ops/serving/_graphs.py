@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
+from attn_ops._torch_private import pytree
 from attn_ops.serving._cache import PagedKVCache
 from attn_ops.serving._step import Step
 
@@ -70,6 +70,7 @@ class DecodeGraphs(Generic[Result]):
         if isinstance(example_inputs, Tensor):
             raise TypeError("example_inputs is a tensor, but must be a list or tuple of them")
         self._function, self._cache, self._sizes = function, cache, sizes
+        self._tree_map = pytree().tree_map
         with torch.inference_mode(False):
             rows = max(sizes, default=0)
             self._inputs = [t.new_zeros((rows, *t.shape[1:]), device=cache._device) for t in example_inputs]
@@ -91,7 +92,7 @@ class DecodeGraphs(Generic[Result]):
                 return self._function(step, *inputs)
             for buffer, given in zip(self._inputs, inputs, strict=True):
                 buffer[:batch].copy_(given)
-            return tree_map(lambda t: t[:batch].clone(), self._runs[size]())
+            return self._tree_map(lambda t: t[:batch].clone(), self._runs[size]())
 
     def _check_arguments(self, step: Step, inputs: tuple[Tensor, ...]) -> None:
         """A graph reads the buffers that it was captured with, and `copy_` would cast or broadcast in silence."""
@@ -111,7 +112,7 @@ class DecodeGraphs(Generic[Result]):
 
 
 def _check_result(result: object, batch: int) -> None:
-    for leaf in tree_leaves(result):
+    for leaf in pytree().tree_leaves(result):
         if not isinstance(leaf, Tensor) or leaf.shape[:1] != (batch,):
             found = f"shape {list(leaf.shape)}" if isinstance(leaf, Tensor) else type(leaf).__name__
             raise ValueError(f"function returned {found} for {batch} sequences, but must return a row for each")

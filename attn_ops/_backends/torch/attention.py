@@ -11,6 +11,7 @@ from attn_ops._dropout import kept
 from attn_ops._problem import Problem, lse_dtype
 from attn_ops._require import FP8_DTYPES
 from attn_ops._sequences import Sequence, read_sequences, rows_of
+from attn_ops._torch_private import fused_cpu_attention
 
 SCORES_AT_ONCE = 1 << 22
 # The live keys are cut out before the fused kernel sees them, which honours `seq_starts` and `seq_ends`.
@@ -132,6 +133,7 @@ def _fused_fits(p: Problem, q_len: int, k_len: int) -> bool:
     unmasked = p.reach_right < 0 or q_len == 1
     return (
         p.q.is_cpu
+        and fused_cpu_attention is not None
         and FUSED_FEATURES.issuperset(p.features())
         and p.dim == p.v_dim
         and p.score_scale > 0
@@ -148,8 +150,8 @@ def _attend_fused(p: Problem, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, 
     """All three are `[B, S, heads, D]`."""
     causal = p.causal or p.window_right == 0
     q, k, v = ((t if t.stride(-1) == 1 else t.contiguous()).transpose(1, 2) for t in (q, k, v))
-    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    out, lse = fused(q, k, v, is_causal=causal and q.shape[2] > 1, scale=p.score_scale)
+    assert fused_cpu_attention is not None
+    out, lse = fused_cpu_attention(q, k, v, is_causal=causal and q.shape[2] > 1, scale=p.score_scale)
     return out.transpose(1, 2), lse.transpose(1, 2)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from attn_ops._ops.schemas import ARGUMENT_TYPES
 from attn_ops._options import OPTIONS
 from attn_ops.integrations.dtensor._split import Axes, Split
 
@@ -16,7 +17,7 @@ _KEYS = ("k", "v", "k_cache", "v_cache")
 
 def _by_name(op: Any, args: tuple, options: dict) -> dict[str, Any]:
     # The dispatcher drops trailing arguments that equal their defaults.
-    return {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)} | options
+    return dict(zip(ARGUMENT_TYPES[op.name().removeprefix("attn::")], args, strict=False)) | options
 
 
 def _axes(name: str, t: Tensor) -> dict[str, int]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask, sdpa_mask
 
+from attn_ops._torch_private import assert_async
 from attn_ops.integrations.transformers._band import Band
 from attn_ops.integrations.transformers._packing import can_read_values, offsets_of
 
@@ -106,7 +107,7 @@ def make_mask(
     agrees = _agrees(band, q_length - 1 if plain else 0, request)
     if readable:
         return band if agrees else eager_mask(**request, dtype=dtype)
-    torch._assert_async(
+    assert_async(
         agrees,
         "attn_ops: this attention mask has holes or blocks, which a compiled or captured model cannot route around. "
         "Pass it as a 4-D mask, run without compiling, or use sdpa",

@@ -1,0 +1,179 @@
+"""Every private PyTorch name that the package uses, each with its reason. No other module may use one.
+
+Any of them may be gone in a later release. A name that eager calls use has a slower public stand-in. The others are
+looked up when they are used, so only the feature that needs one raises.
+"""
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+NEEDED_FOR: dict[str, str | None] = {}  # each name's feature, or None if it has a stand-in
+
+
+class MissingNameError(RuntimeError):
+    pass
+
+
+def _look_up(path: str) -> Any:
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise MissingNameError(
+            f"attn_ops needs {path.replace(':', '.')} for {NEEDED_FOR[path]}, but PyTorch {torch.__version__} does "
+            "not have it. Upgrade attn-ops, or use an earlier PyTorch"
+        ) from error
+
+
+def _optional(path: str, stand_in: Any) -> Any:
+    NEEDED_FOR[path] = None
+    try:
+        return _look_up(path)
+    except MissingNameError:
+        return stand_in
+
+
+def _needed(path: str, feature: str) -> Callable[[], Any]:
+    """A function that gives the object, or raises."""
+    NEEDED_FOR[path] = feature
+    return partial(_look_up, path)
+
+
+# Eager calls
+
+# The public way makes a Stream object, which takes microseconds.
+current_raw_stream: Callable[[int], int] = _optional(
+    "torch._C:_cuda_getCurrentRawStream", lambda device_index: torch.cuda.current_stream(device_index).cuda_stream
+)
+
+# A loop over the arguments in C++.
+any_requires_grad: Callable[..., bool] = _optional(
+    "torch._C:_any_requires_grad",
+    lambda *args, **options: any(isinstance(t, Tensor) and t.requires_grad for t in (*args, *options.values())),
+)
+
+# Skips autograd's kernels, where `no_grad` only has them record nothing.
+below_autograd: Callable[[], AbstractContextManager] = _optional("torch._C:_AutoDispatchBelowAutograd", torch.no_grad)
+
+# Negative outside forward mode, which spares looking for a tangent in every argument.
+forward_ad_level: Callable[[], int] = (
+    (lambda: 0)
+    if _optional("torch.autograd.forward_ad:_current_level", None) is None
+    else partial(getattr, forward_ad, "_current_level")
+)
+
+# Unlike SDPA, it gives lse. Without it the torch backend takes its general path.
+fused_cpu_attention: Callable | None = _optional("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu", None)
+
+
+# Tracing. PyTorch has no public way to step into its passes, or to ask what a traced tensor aliases.
+
+_WRITES = "tracing a write to a cache or to `out`"
+_WRITES_AND_DROPOUT = f"{_WRITES}, or dropout"
+
+functional_mode = _needed("torch._subclasses.functional_tensor:FunctionalTensorMode", _WRITES_AND_DROPOUT)
+proxy_mode = _needed("torch.fx.experimental.proxy_tensor:ProxyTorchDispatchMode", _WRITES_AND_DROPOUT)
+_proxy_slot = _needed("torch.fx.experimental.proxy_tensor:get_proxy_slot", _WRITES_AND_DROPOUT)
+_functional_tensor = _needed("torch._subclasses.functional_tensor:FunctionalTensor", _WRITES)
+_inference_mode_base = _needed("torch._subclasses.functional_tensor:FunctionalTensor._inference_mode_base", _WRITES)
+_is_base_tensor = _needed("torch._subclasses.functional_tensor:FunctionalTensor.is_base_tensor", _WRITES)
+_view_base = _needed("torch:Tensor._base", _WRITES)
+_unwrap_functional = _needed("torch:_from_functional_tensor", _WRITES)
+_storage_pointer = _needed("torch:UntypedStorage._cdata", _WRITES)
+_fake_mode_of = _needed("torch._subclasses.fake_tensor:maybe_get_fake_mode", _WRITES)
+_current_frame = _needed("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", _WRITES)
+_example_inputs = _needed("torch._dynamo.output_graph:OutputGraph.example_inputs", _WRITES)
+_overlapping = _needed("torch:_C._dynamo.guards.compute_overlapping_tensors", _WRITES)
+
+
+def register_tracing_rule(library: torch.library.Library, op: str, mode: Callable[[], type], rule: Callable) -> None:
+    """A fake kernel whose op would be traced wrongly without the rule must call `need_tracing_rules`."""
+    with suppress(MissingNameError):
+        torch.library.register_torch_dispatch(f"attn::{op}", mode(), rule, lib=library)
+
+
+def need_tracing_rules() -> None:
+    functional_mode()
+    proxy_mode()
+
+
+def node_of(t: Tensor, mode: Any) -> torch.fx.Node | None:
+    """What computes `t` in the graph that a `proxy_mode` is recording."""
+    slot = _proxy_slot()(t, mode.tracer, None)
+    return None if slot is None else slot.proxy.node
+
+
+def is_functional(t: Tensor) -> bool:
+    return type(t) not in (Tensor, torch.nn.Parameter) and isinstance(t, _functional_tensor())
+
+
+def is_functional_alias(t: Tensor) -> bool:
+    """True also of the aliases that `base_of` cannot see through, such as a result of `.detach()`."""
+    return is_functional(t) and not _is_base_tensor()(t)
+
+
+def base_of(t: Tensor) -> Tensor:
+    """The graph input or new tensor that `t` is a view of, or `t` itself."""
+    base = _view_base().__get__(t)
+    if base is None and is_functional(t):
+        _inference_mode_base()  # in that mode only the wrapper tracks views
+        base = t._inference_mode_base  # type: ignore[attr-defined]
+    return t if base is None else base
+
+
+def storage_id(t: Any) -> int:
+    while is_functional(t):
+        t = _unwrap_functional()(t.elem)
+    return _storage_pointer().__get__(t.untyped_storage())
+
+
+def compiled_inputs_sharing_storage(traced: Tensor) -> list[Tensor]:
+    """Among the real inputs of the graph that torch.compile is working on, if it is."""
+    current_frame, fake_mode = _current_frame(), _fake_mode_of()(traced)
+    try:
+        frame = current_frame()
+    except AttributeError:  # its way of saying that this thread has not compiled yet
+        return []
+    if frame is None or fake_mode is None:
+        return []
+    inputs = [t for t in _example_inputs()(frame.output) if type(t) in (Tensor, torch.nn.Parameter)]
+    strided = [t for t in inputs if t.layout == torch.strided]
+    return [t for t in strided if storage_id(fake_mode.from_tensor(t)) == storage_id(traced)]
+
+
+def may_overlap(tensors: list[Tensor]) -> bool:
+    """By the test that torch.compile applies to its inputs."""
+    return bool(_overlapping()(tensors, symbolic=False))
+
+
+# Serving and integrations
+
+# PyTorch has no public pytree, and this one knows the containers that other libraries register.
+pytree = _needed("torch.utils._pytree", "DecodeGraphs")
+
+_mark_static_address = _needed("torch._dynamo:mark_static_address", 'CUDA graphs in mode="reduce-overhead"')
+
+
+def mark_static_address(t: Tensor) -> None:
+    """Lets mode="reduce-overhead" write to `t`. Without the mark results are the same, so this only warns."""
+    try:
+        _mark_static_address()(t)
+    except MissingNameError as error:
+        warnings.warn(str(error), stacklevel=2)
+
+
+# Checks a value without waiting for the GPU. Compiled code calls it, and could not trace a look-up.
+_assert_async = _needed("torch:_assert_async", "checking an attention mask in a compiled or captured model")
+try:
+    assert_async = _assert_async()
+except MissingNameError:
+
+    def assert_async(condition: Tensor, message: str) -> None:
+        _assert_async()(condition, message)
