@@ -6,6 +6,7 @@ from typing import TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from attn_ops._arguments import call, check_type
 from attn_ops._dropout import kept
 from attn_ops._options import one_int64, probability
 
@@ -53,7 +54,7 @@ def prefill(
     `[Tk, Hk, D]`, cut into sequences at the `[B + 1]` offsets; `cu_seqlens_k` defaults to `cu_seqlens_q`.
     Returns `q.shape[:-1] + (Dv,)`.
     """
-    return torch.ops.attn.prefill(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    return call("prefill", (q, k, v, cu_seqlens_q, cu_seqlens_k), options)
 
 
 def prefill_with_lse(
@@ -65,7 +66,7 @@ def prefill_with_lse(
     **options: Unpack[PrefillOptions],
 ) -> tuple[Tensor, Tensor]:
     """`prefill`, and each row's log-sum-exp of scores: `q.shape[:-1]`, float32, natural log."""
-    return torch.ops.attn.prefill_with_lse(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    return call("prefill_with_lse", (q, k, v, cu_seqlens_q, cu_seqlens_k), options)
 
 
 def dropout_mask(seed: Tensor, dropout_p: float, shape: Sequence[int]) -> Tensor:
@@ -73,8 +74,14 @@ def dropout_mask(seed: Tensor, dropout_p: float, shape: Sequence[int]) -> Tensor
 
     An entry does not depend on `shape`, so for packed input pass the longest lengths and cut each sequence's corner.
     """
+    check_type("seed", seed, "Tensor")
+    check_type("dropout_p", dropout_p, "float")
     one_int64("seed", seed)
     probability("dropout_p", dropout_p)
+    if not hasattr(shape, "__len__"):
+        raise TypeError(f"shape is {shape!r}, but must be [B, H, Sq, Sk]")
+    for size in shape:
+        check_type("a size in shape", size, "SymInt")
     if len(shape) != 4 or any(size < 0 for size in shape):
         raise ValueError(f"shape is {list(shape)}, but must be [B, H, Sq, Sk]")
     b, h, i, j = (torch.arange(size, device=seed.device) for size in shape)
@@ -87,14 +94,14 @@ def decode(q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, **opti
     q is `[B, H, D]` or `[B, Sq, H, D]`. `seq_lens` `[B]` counts each sequence's keys, those of the current queries
     included. Returns `q.shape[:-1] + (Dv,)`.
     """
-    return torch.ops.attn.decode(q, k_cache, v_cache, seq_lens, **options)
+    return call("decode", (q, k_cache, v_cache, seq_lens), options)
 
 
 def decode_with_lse(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, **options: Unpack[CacheOptions]
 ) -> tuple[Tensor, Tensor]:
     """`decode`, and each row's log-sum-exp of scores: `q.shape[:-1]`, float32, natural log."""
-    return torch.ops.attn.decode_with_lse(q, k_cache, v_cache, seq_lens, **options)
+    return call("decode_with_lse", (q, k_cache, v_cache, seq_lens), options)
 
 
 def paged(
@@ -112,7 +119,7 @@ def paged(
     sequence's pages, and `seq_lens` `[B]` counts its keys, those of the current queries included.
     Returns `q.shape[:-1] + (Dv,)`.
     """
-    return torch.ops.attn.paged(q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, **options)
+    return call("paged", (q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q), options)
 
 
 def paged_with_lse(
@@ -125,7 +132,7 @@ def paged_with_lse(
     **options: Unpack[CacheOptions],
 ) -> tuple[Tensor, Tensor]:
     """`paged`, and each row's log-sum-exp of scores: `q.shape[:-1]`, float32, natural log."""
-    return torch.ops.attn.paged_with_lse(q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, **options)
+    return call("paged_with_lse", (q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q), options)
 
 
 def paged_into(
@@ -139,7 +146,7 @@ def paged_into(
     **options: Unpack[CacheOptions],
 ) -> None:
     """`paged`, into `out`: `q.shape[:-1] + (Dv,)` in q's dtype, with any strides."""
-    torch.ops.attn.paged_into(out, q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q, **options)
+    call("paged_into", (out, q, k_cache, v_cache, block_table, seq_lens, cu_seqlens_q), options)
 
 
 def write_cache(
@@ -157,9 +164,9 @@ def write_cache(
     Negative slots are skipped, and so are rows past the end of `slots`. An fp8 cache stores `value / scale`,
     saturating. `v` and `v_cache` may both be None.
     """
-    torch.ops.attn.write_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale, cache_dtype)
+    call("write_cache", (k, v, k_cache, v_cache, slots, k_scale, v_scale, cache_dtype), {})
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     """Combine the `(out, lse)` results over two disjoint sets of keys. Only one side should have had `sinks`."""
-    return torch.ops.attn.merge(out_a, lse_a, out_b, lse_b)
+    return call("merge", (out_a, lse_a, out_b, lse_b), {})

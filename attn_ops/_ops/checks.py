@@ -81,6 +81,9 @@ def _check_prefill_keys(p: Problem) -> None:
 
 
 def _check_cached_keys(p: Problem) -> None:
+    for name in ("block_table", "seq_lens") if p.op == "paged" else ("seq_lens",):
+        if getattr(p, name) is None:  # which the dispatcher takes for any tensor
+            raise TypeError(f"{name} is None, but must be a tensor")
     _check_cache_shapes(p.k, p.v, "B, capacity" if p.op == "decode" else "pages, page_size")
     _check_cache_dtypes(p, p.q.dtype, p.k, p.v)
     if p.block_table is None:

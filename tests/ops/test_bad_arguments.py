@@ -206,5 +206,5 @@ def test_a_tensor_on_another_device_is_named():
 
 
 @pytest.mark.parametrize(("op", "option"), [("prefill", "draft_mask"), ("decode", "seq_ends"), ("paged", "dropout_p")])
-def test_an_option_of_another_op_does_not_fit_the_schema(op, option):
-    assert option in refusal(op, make(GOOD[op], "cpu") | {option: None}, RuntimeError)
+def test_an_option_of_another_op_is_refused(op, option):
+    assert option in refusal(op, make(GOOD[op], "cpu") | {option: None}, TypeError)
