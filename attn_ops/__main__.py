@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import attn_ops
+from attn_ops._backends.choice import FAILED
 from attn_ops._options import BACKEND_NAMES
 
 TOKENS, PAGE_SIZE, HEADS, KV_HEADS, HEAD_SIZE = 48, 16, 8, 2, 128
@@ -56,22 +57,48 @@ def _status(call: Callable[[], Tensor], expected: Tensor) -> str:
     return f"{'ok' if error <= TOLERANCE else 'FAILED'}: the error against SDPA is {error:.1e}"
 
 
+def _other_calls(q: Tensor, k: Tensor, v: Tensor) -> dict[str, tuple[Tensor, ...]]:
+    """Arguments for `explain`, from prefill's."""
+    lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
+    return {
+        "write_cache": (k[0], v[0], torch.empty_like(k), torch.empty_like(v), torch.arange(TOKENS, device=q.device)),
+        "merge": (q, lse, q, lse),
+        "prefill_backward": (q, k, v),
+    }
+
+
+def _print_choice(op: str, arguments: tuple[Tensor, ...]) -> bool:
+    """Returns whether a backend failed."""
+    try:
+        choice = attn_ops.explain(op, *arguments)
+    except Exception as failure:  # of the backend that ATTN_OPS_BACKEND names
+        print(f"{op} in float16 FAILED: {type(failure).__name__}: {failure}", flush=True)
+        return True
+    failures = [f"\n  not {name}: {why}" for name, why in choice.declined.items() if why.startswith(FAILED)]
+    print(f"{op} in float16, where auto picks {choice.backend}{''.join(failures)}", flush=True)
+    return bool(failures)
+
+
 def main(argv: list[str] | None = None) -> int:
     argparse.ArgumentParser("python -m attn_ops", description=__doc__).parse_args(argv)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     facts = {"attn-ops": _version("attn-ops"), "python": platform.python_version()}
     facts["torch"] = torch.__version__ + (f", built for CUDA {torch.version.cuda}" if torch.version.cuda else "")
-    facts |= {package: _version(package) for package in ("triton", "cuda-core")} | {"device": _describe(device)}
+    facts |= {package: _version(package) for package in ("triton", "cuda-bindings")} | {"device": _describe(device)}
     for name, fact in facts.items():
-        print(f"{name:10}{fact}")
+        print(f"{name:15}{fact}")
 
-    failed = False
-    for op, (arguments, expected) in _small_calls(device).items():
-        print(f"\n{op} in float16, where auto picks {attn_ops.explain(op, *arguments).backend}", flush=True)
+    failed, calls = False, _small_calls(device)
+    for op, (arguments, expected) in calls.items():
+        print()
+        failed |= _print_choice(op, arguments)
         for backend in (name for name in BACKEND_NAMES if name != "auto"):
             status = _status(partial(getattr(attn_ops, op), *arguments, backend=backend), expected)
             print(f"  {backend:8}{status}", flush=True)
             failed |= status.startswith("FAILED")
+    print()
+    for op, arguments in _other_calls(*calls["prefill"][0]).items():
+        failed |= _print_choice(op, arguments)
     print("\nThe self-check", "FAILED." if failed else "passed.")
     return int(failed)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_ops._arguments import check_arguments
 from attn_ops._backends.choice import choose, reasons_against_others
 from attn_ops._ops.run import CHECKS, process_backend
-from attn_ops._ops.schemas import ARGUMENT_TYPES
 from attn_ops._problem import (
     LOWERINGS,
     Backward,
@@ -60,13 +60,13 @@ _CALLS: dict[str, Callable[..., Call]] = {
 def explain(op: str, *args: Any, **options: Any) -> Explanation:
     """Say which backend `auto` would pick for a call, without running it: `explain("paged", q, k_cache, ...)`.
 
-    `op` is the name of any op, or "prefill_backward" with `prefill`'s arguments.
+    `op` is the name of any op, or "prefill_backward" with `prefill`'s arguments. It compiles the call's kernels, as
+    that is the only way to learn whether they build.
     """
     if op not in _CALLS:
         raise ValueError(f"op is {op!r}, but must be one of {', '.join(_CALLS)}")
-    if unknown := sorted(options.keys() - ARGUMENT_TYPES[op.removesuffix("_backward")].keys()):
-        raise TypeError(f"{op} has no option {unknown[0]!r}")
+    check_arguments(op.removesuffix("_backward"), args, options)
     call = _CALLS[op](*args, **options)
     CHECKS[call.kind](call)
-    backend = choose(call, process_backend())
-    return Explanation(backend, reasons_against_others(call, backend))
+    choice = choose(call, process_backend())
+    return Explanation(choice.backend, reasons_against_others(call, choice))

@@ -20,6 +20,6 @@ class Support(NamedTuple):
     """A backend's kernels for one kind of call. Each function takes a call that has passed its checks."""
 
     features: Collection[str]  # a call that uses any other is declined
-    prepare: Callable[[Any], Callable]  # gives the launch for the call's signature
+    prepare: Callable[[Any], Callable]  # does all compiling and loading, and gives the signature's launch
     decline: Callable[[Any], str | None] = _no_reason  # any further reason that they cannot run it
     slow_because: Callable[[Any], str | None] = _no_reason  # why `auto` prefers Triton, where that can run it

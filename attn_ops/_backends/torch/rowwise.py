@@ -8,6 +8,8 @@ from attn_ops._require import FP8_DTYPES
 
 
 def write_cache(w: CacheWrite) -> None:
+    if w.k.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise NotImplementedError("the torch backend reads slots on the host, so a CUDA graph cannot capture it")
     pages, page_size = w.k_cache.shape[:2]
     slots = w.slots.long()
     rows = ((slots >= 0) & (slots < pages * page_size)).nonzero().squeeze(1)
