@@ -1,6 +1,7 @@
 """Which backend runs a call, and what `explain` says about it."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -100,9 +101,11 @@ def test_explain_refuses_what_the_op_would(device):
 @examples(gpu=80, cpu=80)
 @given(data=st.data())
 def test_on_a_gpu_auto_takes_torch_only_for_wide_floats(device, data):
+    """Nothing is compiled."""
     case = data.draw(cases("torch", data.draw(st.sampled_from(VARIANTS))))
     needs_torch = case.dtype == torch.float64 or (case.dtype == torch.float32 and max(case.head_sizes) > 256)
-    explanation = explain(Call(case, device))
+    with patch("attn_ops._backends.choice._launch"):
+        explanation = explain(Call(case, device))
     assert (explanation.backend == "torch") == needs_torch, f"{case}\n{explanation}"
 
 
@@ -119,5 +122,9 @@ import sys, torch, attn_ops
 torch.ops.attn.paged.default
 assert not torch.cuda.is_initialized()
 assert not [name for name in sys.modules if name.startswith(("attn_ops._backends.cuda", "attn_ops._backends.triton"))]
+assert "triton" not in sys.modules
+
+from torch.utils.flop_counter import FlopCounterMode  # which our formulas wait for
+assert torch.ops.attn.prefill in FlopCounterMode().flop_registry
 """
     )
