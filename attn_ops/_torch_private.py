@@ -93,8 +93,8 @@ _example_inputs = _needed("torch._dynamo.output_graph:OutputGraph.example_inputs
 _overlapping = _needed("torch:_C._dynamo.guards.compute_overlapping_tensors", _WRITES)
 
 
-def register_tracing_rule(library: torch.library.Library, op: str, mode: Callable[[], type], rule: Callable) -> None:
-    """A fake kernel whose op would be traced wrongly without the rule must call `need_tracing_rules`."""
+def register_mode_rule(library: torch.library.Library, op: str, mode: Callable[[], type], rule: Callable) -> None:
+    """Does nothing if the mode is gone. What would then go wrong must call one of the `need_` functions."""
     with suppress(MissingNameError):
         torch.library.register_torch_dispatch(f"attn::{op}", mode(), rule, lib=library)
 
@@ -151,6 +151,29 @@ def compiled_inputs_sharing_storage(traced: Tensor) -> list[Tensor]:
 def may_overlap(tensors: list[Tensor]) -> bool:
     """By the test that torch.compile applies to its inputs."""
     return bool(_overlapping()(tensors, symbolic=False))
+
+
+# Selective checkpointing. A policy cannot be told that an op must be saved and must also run again.
+
+_CHECKPOINTS = "`dropout_p` without a `dropout_seed` under a dispatch mode, such as selective checkpointing"
+
+checkpoint_forward_mode = _needed("torch.utils.checkpoint:_CachingTorchDispatchMode", _CHECKPOINTS)
+checkpoint_recompute_mode = _needed("torch.utils.checkpoint:_CachedTorchDispatchMode", _CHECKPOINTS)
+_backward_id = _needed("torch._C:_current_graph_task_id", _CHECKPOINTS)
+
+
+def need_checkpoint_rules() -> None:
+    checkpoint_forward_mode()
+    checkpoint_recompute_mode()
+
+
+def checkpoint_storage(mode: Any) -> dict:
+    """What the two modes of one checkpoint share."""
+    return mode.storage
+
+
+def current_backward_id() -> int:
+    return _backward_id()()
 
 
 # Serving and integrations

@@ -49,11 +49,14 @@ class _WithoutGradient(torch.autograd.Function):
 
 def _below_autograd(name: str) -> Callable[[torch.DispatchKeySet, tuple, dict], Any]:
     op, real = getattr(torch.ops.attn, name).default, REAL_KERNELS[name]
+    draws_seeds = name.startswith("prefill")
 
     def call(keyset: torch.DispatchKeySet, args: tuple, options: dict) -> Any:
         with below_autograd():
             if keyset.raw_repr() in _PLAIN_KEYSETS:  # a second trip through the dispatcher would double its cost
                 return real(*args, **options)
+            if draws_seeds:  # a checkpoint may run even a call without gradients again
+                options = seeded(args[0], options, under_a_mode=True)
             return op.redispatch(keyset.remove(keyset.highestPriorityTypeId()), *args, **options)
 
     return call
@@ -131,7 +134,7 @@ def _register_with_gradients() -> None:
     prefill, merge = _below_autograd("prefill_with_lse"), _below_autograd("merge")
 
     def with_lse(keyset: torch.DispatchKeySet, args: tuple, options: dict) -> Any:
-        options = seeded(args[0], options)
+        options = seeded(args[0], options, under_a_mode=keyset.raw_repr() not in _PLAIN_KEYSETS)
         inputs = (*args, None, None)[:5]  # the dispatcher drops trailing defaults
         return _Prefill.apply(partial(prefill, keyset), tuple(options), *inputs, *options.values())
 

@@ -21,7 +21,7 @@ from attn_ops._torch_private import (
     functional_mode,
     is_functional,
     proxy_mode,
-    register_tracing_rule,
+    register_mode_rule,
     storage_id,
 )
 
@@ -94,10 +94,10 @@ def _check_writable(cache: Tensor) -> None:
         writable_base("the cache", cache)
 
 
-register_tracing_rule(LIBRARY, "decode", functional_mode, _note_read)
-register_tracing_rule(LIBRARY, "paged", functional_mode, _note_read)
-register_tracing_rule(LIBRARY, "write_cache", functional_mode, _swap_write_cache)
-register_tracing_rule(LIBRARY, "paged_into", functional_mode, _swap_paged_into)
-register_tracing_rule(LIBRARY, "_write_cache_placed", proxy_mode, _watch_for_copies(k_cache=2, v_cache=4))
-register_tracing_rule(LIBRARY, "_paged_into_placed", proxy_mode, _watch_for_copies(out=0))
+register_mode_rule(LIBRARY, "decode", functional_mode, _note_read)
+register_mode_rule(LIBRARY, "paged", functional_mode, _note_read)
+register_mode_rule(LIBRARY, "write_cache", functional_mode, _swap_write_cache)
+register_mode_rule(LIBRARY, "paged_into", functional_mode, _swap_paged_into)
+register_mode_rule(LIBRARY, "_write_cache_placed", proxy_mode, _watch_for_copies(k_cache=2, v_cache=4))
+register_mode_rule(LIBRARY, "_paged_into_placed", proxy_mode, _watch_for_copies(out=0))
 LIBRARY.impl("_check_writable", _check_writable, "CompositeImplicitAutograd")

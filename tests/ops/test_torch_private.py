@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from support.backends import run_python
 from support.traced_calls import fresh_compiler  # noqa: F401
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attn_ops
 from attn_ops import _torch_private
@@ -129,13 +131,21 @@ def test_without_a_name_a_write_does_not_compile(monkeypatch, path):
     assert cache[0, 2].all()
 
 
-@pytest.mark.parametrize("path", names_for("dropout"))
+@pytest.mark.parametrize("path", names_for("or dropout"))
 def test_without_a_name_dropout_does_not_compile(monkeypatch, path):
     q = torch.ones(1, 4, 1, 8, requires_grad=True)
     attend = torch.compile(attn_ops.prefill, backend="aot_eager", fullgraph=True)
     with pytest.raises(RuntimeError, match=lose(monkeypatch, path)):
         attend(q, q, q, dropout_p=0.5)
     torch.testing.assert_close(attend(q, q, q), q)
+
+
+@pytest.mark.parametrize("path", names_for("checkpointing"))
+def test_without_a_name_dropout_is_refused_in_a_selective_checkpoint(monkeypatch, path):
+    q, contexts = torch.ones(1, 4, 1, 8, requires_grad=True), partial(create_selective_checkpoint_contexts, [])
+    with pytest.raises(RuntimeError, match=lose(monkeypatch, path)):
+        checkpoint(attn_ops.prefill, q, q, q, dropout_p=0.5, use_reentrant=False, context_fn=contexts).sum().backward()
+    attn_ops.prefill(q, q, q, dropout_p=0.5).sum().backward()
 
 
 def test_serving_says_which_name_it_lacks(monkeypatch):
