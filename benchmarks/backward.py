@@ -1,9 +1,11 @@
 """Forward plus backward on the prefill cases, and its peak memory: python -m benchmarks.backward"""
 
 import argparse
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from math import ceil
-from statistics import geometric_mean
 
 import torch
 from torch import Tensor
@@ -15,29 +17,31 @@ from benchmarks.case import Case
 from benchmarks.cases import PREFILL, K, prefill
 from benchmarks.inputs import Inputs
 from benchmarks.peers import PEERS
-from benchmarks.reference import TOLERANCE
+from benchmarks.reference import WrongResult, check_error
+from benchmarks.results import OURS, Row, reason
+from benchmarks.run import Run, add_arguments, check_arguments
 from benchmarks.timing import GraphTimer, take_turns
+from benchmarks.worker import Watch
 
 WORK = 3.5  # times the forward pass's: the customary count, of five matrix products in the backward pass
 FLOPS_IN_A_GRAPH = 2e11  # small cases are repeated up to this
+CASES = [replace(case, name=case.name.replace("prefill/", "train/")) for case in PREFILL]
 
 
 def _flash_attention_2(inputs: Inputs) -> Tensor:
     """The copy inside PyTorch, on dense input where the case allows it."""
     if not inputs.case.uniform:
-        tensors = inputs.q, inputs.k, inputs.v, inputs.cu_seqlens_q, inputs.cu_seqlens_k
-        longest = max(inputs.case.q_lens)
-        return torch.ops.aten._flash_attention_forward(*tensors, longest, longest, 0.0, inputs.case.causal, False)[0]
+        return PEERS["fa2"].prepare(inputs)()
     q, k, v = (t.transpose(1, 2) for t in inputs.dense())
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         return scaled_dot_product_attention(q, k, v, is_causal=inputs.case.causal, enable_gqa=True).transpose(1, 2)
 
 
 # Each makes its views anew, so that all of autograd's nodes belong to the stream that is being captured.
-FORWARDS: dict[str, Callable[[Inputs], Tensor]] = {
-    "attn_ops": lambda inputs: ours.prepare(inputs, "auto")(),
-    "FlashAttention-2": _flash_attention_2,
-    "cuDNN": lambda inputs: PEERS["cudnn"].prepare(inputs)(),
+PEER_FORWARDS: dict[str, Callable[[Inputs], Tensor]] = {
+    "fa2": _flash_attention_2,
+    "cudnn": lambda inputs: PEERS["cudnn"].prepare(inputs)(),
+    "fa4": lambda inputs: PEERS["fa4"].prepare(inputs)(),
 }
 
 
@@ -50,7 +54,7 @@ class Workload:
 
     def step(self, who: str) -> Tensor:
         self.gradients = ()
-        out = FORWARDS[who](self.inputs)
+        out = ours.prepare(self.inputs, who)() if who in OURS else PEER_FORWARDS[who](self.inputs)
         self.gradients = torch.autograd.grad(out, self.leaves, self.grad_out.view(out.shape))
         return self.gradients[0]
 
@@ -84,61 +88,63 @@ def _checked_timer(load: Workload, reference: Reference, who: str) -> GraphTimer
     for gradient in load.gradients:
         gradient.fill_(torch.nan)
     timer.result()
-    if (error := reference.error(load.gradients)) > TOLERANCE:
-        raise SystemExit(f"{who} on {load.inputs.case.name}: relative error {error:.2g}, and the limit is {TOLERANCE}")
+    check_error(reference.error(load.gradients))
     return timer
 
 
-def measure(case: Case, contenders: list[str]) -> dict[str, float]:
-    load, timers = Workload(case), {}
+def _may_refuse(who: str, error: Exception) -> bool:
+    if who == "cudnn":  # not every release of it has a backward pass for head size 256
+        return not isinstance(error, WrongResult)
+    return who in OURS and who != "auto" and isinstance(error, NotImplementedError)
+
+
+def warm_up(case: Case, backend: str, device: str = "cuda", watch: Watch = nullcontext) -> None:
+    load = Workload(case, device)
+    with watch(backend):
+        load.step(backend)
+
+
+def measure(case: Case, contenders: Sequence[str], device: str = "cuda", watch: Watch = nullcontext) -> Row:
+    torch.manual_seed(0)
+    row, load, timers = Row(case.kind, int(WORK * case.flops), case.bytes_moved), Workload(case, device), {}
     reference = Reference(load)
     for who in contenders:
         try:
-            if who != "cuDNN" or case.uniform:
-                timers[who] = _checked_timer(load, reference, who)
-        except RuntimeError:
-            if who != "cuDNN":  # not every release of it has a backward pass for head size 256
-                raise
-    return take_turns(timers, rounds=3)
+            if who in OURS or PEERS[who].takes(case):
+                with watch(who):
+                    timers[who] = _checked_timer(load, reference, who)
+        except Exception as error:  # the others' times are still worth having
+            (row.left_out if _may_refuse(who, error) else row.failed)[who] = reason(error)
+    row.microseconds = take_turns(timers, rounds=3, watch=watch)
+    return row
 
 
-def peak_memory(tokens: int) -> float:
+def peak_memory(tokens: int, watch: Watch = nullcontext) -> float:
     """All that a step allocates, out and the gradients included, over the bytes of q, k and v."""
     load = Workload(prefill("", [tokens]))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    load.step("attn_ops")
+    with watch("auto"):
+        load.step("auto")
     return (torch.cuda.max_memory_allocated() - before) / sum(t.nbytes for t in load.leaves)
 
 
-def _print_row(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.backward", description=__doc__)
+    add_arguments(parser, list(PEER_FORWARDS), list(PEER_FORWARDS), ["train/", "memory"])
     parser.add_argument("--no-cudnn", action="store_true", help="it takes seconds to build its kernels")
-    contenders = list(FORWARDS)[: 2 if parser.parse_args().no_cudnn else 3]
-    print(f"Forward plus backward on {torch.cuda.get_device_name()}, in µs (TFLOP/s)\n")
-    _print_row("case", *contenders, *(f"speed over {who}" for who in contenders[1:]))
-    _print_row("---", *["---:"] * (2 * len(contenders) - 1))
-    ratios: dict[str, list[float]] = {who: [] for who in contenders[1:]}
-    for case in PREFILL:
-        times = measure(case, contenders)
-        for who in ratios.keys() & times.keys():
-            ratios[who].append(times[who] / times["attn_ops"])
-        cells = {who: f"{time:.0f} ({WORK * case.flops / time / 1e6:.0f})" for who, time in times.items()}
-        speeds = (f"{ratios[who][-1]:.2f}" if who in times else "" for who in ratios)
-        _print_row(case.name, *(cells.get(who, "") for who in contenders), *speeds)
-    means = (f"{geometric_mean(each):.2f}" if each else "" for each in ratios.values())
-    _print_row("geometric mean", *[""] * len(contenders), *means)
-
-    print()
-    _print_row("tokens", "peak extra memory over the bytes of q, k and v")
-    _print_row("---:", "---:")
-    for tokens in (8 * K, 16 * K, 32 * K):
-        _print_row(str(tokens), f"{peak_memory(tokens):.2f}")
+    arguments = parser.parse_args(argv)
+    wanted = check_arguments(parser, arguments, list(PEER_FORWARDS), [*(case.name for case in CASES), "memory"])
+    arguments.who = [who for who in arguments.who if not (who == "cudnn" and arguments.no_cudnn)]
+    cases = [case for case in CASES if case.name in wanted]
+    with Run(arguments) as run:
+        run.compile(warm_up, cases)
+        run.measure(measure, cases)
+        for tokens in (8 * K, 16 * K, 32 * K) if "memory" in wanted else ():
+            if ratio := run.attempt("peak memory", peak_memory, tokens):
+                run.results.training_memory[str(tokens)] = ratio
+    return run.status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,9 +1,12 @@
 """The description of one workload, and how much work it is."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+
+MLA_VALUE_DIM = 512
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Case:
     page_size: int = 16
     dtype: torch.dtype = torch.bfloat16
     fp8: bool = False  # an e4m3 cache
+    mla: bool = False  # the values are the first 512 elements of the keys
     causal: bool = True
     window_left: int = -1
     softcap: float = 0.0
@@ -25,7 +29,7 @@ class Case:
     sinks: bool = False
     batch_invariant: bool = False
     # Another way to hand the same work to attn_ops. The peers' calls don't change.
-    form: Literal["usual", "dense", "packed", "wide-table", "contiguous", "x-packed"] = "usual"
+    form: Literal["usual", "dense", "packed", "wide-table", "contiguous", "x-packed", "tree"] = "usual"
     baseline: "Case | None" = None  # if given, attn_ops is compared with itself on that case, and not with the peers
 
     @property
@@ -37,8 +41,12 @@ class Case:
         return len(set(zip(self.q_lens, self.k_lens, strict=True))) == 1
 
     @property
-    def is_sweep(self) -> bool:
-        return self.name.startswith("sweep/")
+    def family(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def value_dim(self) -> int:
+        return MLA_VALUE_DIM if self.mla else self.dim
 
     @property
     def flops(self) -> int:
@@ -47,15 +55,24 @@ class Case:
         for q_len, k_len in zip(self.q_lens, self.k_lens, strict=True):
             for position in range(k_len - q_len, k_len):
                 pairs += (position + 1 if self.causal else k_len) - self._first_key(position)
-        return 4 * self.heads * self.dim * pairs
+        return 2 * self.heads * (self.dim + self.value_dim) * pairs
 
     @property
     def bytes_moved(self) -> int:
         """Queries, and the keys and values that any of them sees, read once, and the output written once."""
         lengths = zip(self.q_lens, self.k_lens, strict=True)
         keys = sum(k_len - self._first_key(k_len - q_len) for q_len, k_len in lengths)
-        key_bytes = self.kv_heads * self.dim * (1 if self.fp8 else self.dtype.itemsize)
-        return 2 * (keys * key_bytes + sum(self.q_lens) * self.heads * self.dim * self.dtype.itemsize)
+        both_dims = self.dim + self.value_dim
+        cached = keys * self.kv_heads * (self.dim if self.mla else both_dims)
+        return cached * (1 if self.fp8 else self.dtype.itemsize) + (
+            sum(self.q_lens) * self.heads * both_dims * self.dtype.itemsize
+        )
+
+    def describe(self) -> str:
+        """For a case whose name doesn't give its shape."""
+        cache = f"pages of {self.page_size}" + ", fp8" * self.fp8
+        queries = " + ".join(f"{count}x{q_len}" for q_len, count in Counter(self.q_lens).items())
+        return f"h{self.heads}:{self.kv_heads} d{self.dim}, {cache}; {queries} queries on up to {max(self.k_lens)} keys"
 
     def _first_key(self, position: int) -> int:
         return max(0, position - self.window_left) if self.window_left >= 0 else 0

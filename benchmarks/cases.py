@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from benchmarks.case import Case
+from benchmarks.traffic import draw_length, traffic
 
 K = 1024
 
 
 def log_uniform(count: int, shortest: int, longest: int, seed: int) -> list[int]:
     """Many short sequences and a few long ones, like a chat service's."""
-    draw = random.Random(seed).random
-    return [int(shortest * (longest / shortest) ** draw()) for _ in range(count)]
+    generator = random.Random(seed)
+    return [draw_length(generator, shortest, longest) for _ in range(count)]
 
 
 def prefill(name: str, lens: Sequence[int], **fields: Any) -> Case:
@@ -28,6 +29,12 @@ def decode(name: str, lens: Sequence[int], **fields: Any) -> Case:
 
 def mixed(name: str, q_lens: Sequence[int], k_lens: Sequence[int], **fields: Any) -> Case:
     return Case(name, "mixed", tuple(q_lens), tuple(k_lens), **fields)
+
+
+def mla(name: str, k_lens: Sequence[int], heads: int, q_len: int = 1) -> Case:
+    """DeepSeek's decode with absorbed weights: one KV head, of 512 latent and 64 rotary elements."""
+    q_lens = len(k_lens) * [q_len]
+    return mixed(name, q_lens, k_lens, heads=heads, kv_heads=1, dim=576, page_size=64, mla=True, form="dense")
 
 
 def variant(name: str, baseline: Case, **changes: Any) -> Case:
@@ -74,6 +81,33 @@ FORM = [
     prefill("form/dense", 8 * [2 * K], form="dense"),
     mixed("form/128-on-64k", [128], [64 * K]),
     mixed("form/chunk-fp8", [K], [8 * K], fp8=True),
+]
+
+CHUNK_AND_DECODES = mixed("", [256] + 63 * [1], [32 * K] + 63 * [2 * K])
+
+# Steps whose work doesn't divide evenly by sequence, or that have many rows for each KV head.
+UNEVEN = [
+    mixed("uneven/draft5-skewed", 32 * [5], [128 * K] + 31 * [2 * K]),
+    mixed("uneven/h48:1-skewed", 67 * [1], [128 * K] + 66 * [K], heads=48, kv_heads=1),
+    mixed("uneven/32-on-128k+prompt", [32, 256], [128 * K, 256]),
+    *(mixed(f"uneven/tree{size}-16x8k", 16 * [size], 16 * [8 * K], form="tree") for size in (32, 64)),
+    replace(CHUNK_AND_DECODES, name="uneven/fp8-chunk+decodes", fp8=True),
+    replace(CHUNK_AND_DECODES, name="uneven/page1-chunk+decodes", page_size=1),
+]
+
+MLA = [
+    mla("mla/h128-32x8k", 32 * [8 * K], heads=128),
+    mla("mla/h128-draft2-64x4k", 64 * [4 * K], heads=128, q_len=2),
+    mla("mla/h64-ragged", log_uniform(48, 256, 32 * K, seed=4), heads=64),
+    mla("mla/h16-128x4k", 128 * [4 * K], heads=16),
+    mla("mla/h16-1x32k", [32 * K], heads=16),
+]
+
+# Calls at the edge of what the kernels are shaped for. Each is compared with a bare read or matrix product of its size.
+CLIFF = [
+    mixed("cliff/invariant-16-on-128k", [16], [128 * K], batch_invariant=True),
+    prefill("cliff/16384x4", 16 * K * [4]),
+    mixed("cliff/d160-chunk+63decodes", [K] + 63 * [1], 64 * [4 * K], dim=160),
 ]
 
 # Scores here are about N(0, 1). Under a model's cap of 30 or 50, a kernel that ignored the cap would pass the check.
@@ -135,4 +169,11 @@ LENGTH = [prefill(f"length/{512 << step}", (64 >> step) * [512 << step]) for ste
 # So small that the GPU keeps up with the calls.
 HOST = [decode("host/paged", [K]), prefill("host/prefill", [512])]
 
-CASES = [*PREFILL, *DECODE, *MIXED, *FORM, *HOST, *OPTION, *INVARIANT, *LENGTH, *SWEEP]
+
+def all_cases(seed: int = 0) -> list[Case]:
+    """The seed picks the steps of traffic/."""
+    against_peers = [*PREFILL, *DECODE, *MIXED, *FORM, *UNEVEN, *MLA, *traffic(seed)]
+    return [*against_peers, *CLIFF, *HOST, *OPTION, *INVARIANT, *LENGTH, *SWEEP]
+
+
+CASES = all_cases()

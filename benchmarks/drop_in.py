@@ -53,9 +53,8 @@ def calls(inputs: Inputs) -> dict[str, Call]:
 
 def main() -> None:
     torch.manual_seed(0)
-    print(
-        f"{torch.cuda.get_device_name()}, float16, blocks of 16. GPU time a call, with the same cache in every call.\n"
-    )
+    print(f"{torch.cuda.get_device_name()}, float16, blocks of 16, the same cache in every call.")
+    print("GPU time of a call and of the small kernel that follows it.\n")
     print("| workload | `paged_attention_v1` | `paged` | ratio | plain PyTorch |\n|---|--:|--:|--:|--:|")
     for case in WORKLOADS:
         timers = {name: GraphTimer([call], REPEATS) for name, call in calls(Inputs(case, "cuda")).items()}

@@ -26,15 +26,16 @@ class Inputs:
         rows = [sum(case.k_lens)]
         if case.kind != "prefill":
             self.page_counts = (self.seq_lens + case.page_size - 1) // case.page_size
-            used = torch.arange(int(self.page_counts.max()), device=device) < self.page_counts[:, None]  # [B, width]
-            self.page_ids = torch.randperm(int(self.page_counts.sum()), dtype=torch.int32, device=device)
+            counts = [-(-k_len // case.page_size) for k_len in case.k_lens]  # on the host, so that nothing waits
+            used = torch.arange(max(counts), device=device) < self.page_counts[:, None]  # [B, width]
+            self.page_ids = torch.randperm(sum(counts), dtype=torch.int32, device=device)
             self.block_table = self.page_ids.new_zeros(used.shape).masked_scatter_(used, self.page_ids)
             rows = [len(self.page_ids), case.page_size]
 
         stored = torch.float8_e4m3fn if case.fp8 else case.dtype
         self.q = torch.randn(sum(case.q_lens), case.heads, case.dim, dtype=case.dtype, device=device)
         self.k = torch.randn(*rows, case.kv_heads, case.dim, dtype=case.dtype, device=device).to(stored)
-        self.v = torch.randn(*rows, case.kv_heads, case.dim, dtype=case.dtype, device=device).to(stored)
+        self.v = self.k[..., : case.value_dim] if case.mla else torch.randn_like(self.k, dtype=case.dtype).to(stored)
 
     @cached_property
     def options(self) -> dict[str, Any]:
@@ -53,6 +54,9 @@ class Inputs:
             options["sinks"] = torch.linspace(6, 9, case.heads, device=device)
         if case.batch_invariant:
             options["batch_invariant"] = True
+        if case.form == "tree":  # a chain, which is causal: the peers get no mask, and must give the same result
+            nodes = torch.arange(case.q_lens[0], device=device)
+            options["draft_mask"] = nodes <= nodes.repeat(case.batch)[:, None]
         return options
 
     def keys_and_values(self, sequences: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,7 +71,7 @@ class Inputs:
 
     def unpaged(self) -> tuple[Tensor, Tensor]:
         """A copy of all keys and values in order, `[Tk, Hk, D]`."""
-        sequences = torch.repeat_interleave(self.seq_lens.long())
+        sequences = torch.repeat_interleave(self.seq_lens.long(), output_size=sum(self.case.k_lens))
         keys = torch.arange(len(sequences), device=sequences.device) - self.cu_seqlens_k[sequences]
         return self.keys_and_values(sequences, keys)
 

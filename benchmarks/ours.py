@@ -23,7 +23,7 @@ def _x_packed(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 def prepare(inputs: Inputs, backend: str) -> Callable[[], Tensor]:
     case, q, k, v = inputs.case, inputs.q, inputs.k, inputs.v
     options = inputs.options | {"backend": backend}
-    if case.form == "dense":
+    if case.kind == "prefill" and case.form == "dense":
         return partial(torch.ops.attn.prefill, *inputs.dense(), **options)
     if case.kind == "prefill":
         return partial(torch.ops.attn.prefill, q, k, v, inputs.cu_seqlens_q, inputs.cu_seqlens_k, **options)
@@ -37,5 +37,8 @@ def prepare(inputs: Inputs, backend: str) -> Callable[[], Tensor]:
         block_table[:, : inputs.block_table.shape[1]] = inputs.block_table
     if case.form == "x-packed":
         k, v = _x_packed(k, v)
+    if case.form == "dense":
+        q = q.unflatten(0, (case.batch, -1))
+        return partial(torch.ops.attn.paged, q, k, v, block_table, inputs.seq_lens, **options)
     cu_seqlens_q = inputs.cu_seqlens_q if case.kind == "mixed" or case.form == "packed" else None
     return partial(torch.ops.attn.paged, q, k, v, block_table, inputs.seq_lens, cu_seqlens_q, **options)

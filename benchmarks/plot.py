@@ -14,6 +14,7 @@ STYLES = {  # legend and colour
     "cuda": ("attn_ops, cuda", "#8c2d04"),
     "triton": ("attn_ops, triton", "#e69f00"),
     "fa3": ("FlashAttention-3", "#0072b2"),
+    "fa4": ("FlashAttention-4", "#332288"),
     "fa2": ("FlashAttention-2", "#56b4e9"),
     "cudnn": ("cuDNN", "#009e73"),
     "fi-fa2": ("FlashInfer", "#7f7f7f"),

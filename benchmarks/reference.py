@@ -13,6 +13,15 @@ TOLERANCE = 1e-2  # bf16 rounding alone gives about 3e-3
 KEYS_AT_ONCE = 1 << 15
 
 
+class WrongResult(Exception):
+    pass
+
+
+def check_error(error: float) -> None:
+    if error > TOLERANCE:
+        raise WrongResult(f"its relative error is {error:.2g}, and the limit is {TOLERANCE}")
+
+
 def _groups(case: Case) -> Iterator[tuple[int, int, list[int]]]:
     """(q_len, k_len, sequences). Sequences of the same lengths go together: thousands, one by one, take seconds."""
     by_lengths = defaultdict(list)

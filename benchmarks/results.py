@@ -7,6 +7,11 @@ from pathlib import Path
 OURS = ("auto", "cuda", "triton")
 
 
+def reason(error: BaseException) -> str:
+    """One line, for a row's notes."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
 @dataclass
 class Row:
     """One case. The mappings are keyed by contender."""
@@ -19,6 +24,7 @@ class Row:
     scratch_bytes: dict[str, int] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # why it refused a case that it need not take
     failed: dict[str, str] = field(default_factory=dict)
+    shape: str = ""  # where the name doesn't give it
 
     def gigabytes_per_second(self, who: str) -> float:
         return self.bytes_moved / self.microseconds[who] / 1e3
@@ -45,6 +51,14 @@ class Results:
     read_gigabytes_per_second: float | None = None
     matmul_teraflops: float | None = None
     rows: dict[str, Row] = field(default_factory=dict)
+    training_memory: dict[str, float] = field(default_factory=dict)  # by length: a step's peak over q, k and v's bytes
+    failed: dict[str, str] = field(default_factory=dict)  # measurements that belong to no row
+
+    def bare_microseconds(self, row: Row) -> float | None:
+        """Moving the row's bytes or doing its products, whichever takes longer, at this run's ceilings."""
+        if not (self.read_gigabytes_per_second and self.matmul_teraflops):
+            return None
+        return max(row.bytes_moved / self.read_gigabytes_per_second / 1e3, row.flops / self.matmul_teraflops / 1e6)
 
     def families(self) -> dict[str, dict[str, Row]]:
         """Rows by the two parts of their names, family/label."""
@@ -55,7 +69,10 @@ class Results:
         return families
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        """A run that is killed while it saves keeps its previous file."""
+        unfinished = path.with_name(path.name + ".part")
+        unfinished.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        unfinished.replace(path)
 
     @classmethod
     def load(cls, path: Path) -> "Results":

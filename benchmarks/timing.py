@@ -3,6 +3,8 @@
 import gc
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from statistics import median
 from typing import TypeVar
 
@@ -16,20 +18,34 @@ REST_SECONDS = 0.03  # before each turn, so that nobody inherits clocks that the
 HOST_CALLS = 100  # few enough that the launch queue never fills
 
 
-class GraphTimer:
-    """Calls in one CUDA graph: all their kernels are timed, and none of their Python."""
+@cache
+def _hidden_state() -> Tensor:
+    return torch.zeros(64 * 1024, device="cuda")
 
-    def __init__(self, calls: Sequence[Call], repeats: int) -> None:
+
+def _spacer() -> None:
+    """Stands for the model's other kernels. Back to back, calls would overlap by PDL as they never do in a model."""
+    _hidden_state().add_(1)
+
+
+class GraphTimer:
+    """Calls in one CUDA graph, each followed by a small kernel: all the kernels are timed, and none of the Python."""
+
+    def __init__(self, calls: Sequence[Call], repeats: int, spaced: bool = True) -> None:
+        spacer = _spacer if spaced else lambda: None
         self.calls = list(calls) * repeats  # holding them holds the tensors that the graph reads
         for call in calls:
             call()
+        spacer()
         self.graph = torch.cuda.CUDAGraph()
         gc.disable()  # collecting an older graph in the middle of a capture would break it
         try:
             with torch.cuda.graph(self.graph):
                 for call in self.calls[:-1]:  # each output is dropped at once, so the next call reuses its memory
                     call()
+                    spacer()
                 self.out = self.calls[-1]()
+                spacer()
         finally:
             gc.enable()
 
@@ -69,12 +85,17 @@ class HostTimer:
         return 1e6 * (time.perf_counter() - start) / HOST_CALLS
 
 
-def take_turns(timers: Mapping[Key, GraphTimer | HostTimer], rounds: int) -> dict[Key, float]:
+def take_turns(
+    timers: Mapping[Key, GraphTimer | HostTimer],
+    rounds: int,
+    watch: Callable[[Key], AbstractContextManager[object]] = nullcontext,
+) -> dict[Key, float]:
     """Median microseconds a call. Every timer runs in every round, so drift in the card's speed falls on all alike."""
     samples: dict[Key, list[float]] = {key: [] for key in timers}
     for _ in range(rounds):
         for key, timer in timers.items():
-            samples[key].append(timer.microseconds())
+            with watch(key):
+                samples[key].append(timer.microseconds())
     return {key: median(times) for key, times in samples.items()}
 
 

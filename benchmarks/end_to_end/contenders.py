@@ -52,7 +52,7 @@ def _runner(
         return logits
 
     plan(0)
-    captured = GraphTimer([forward], 1)
+    captured = GraphTimer([forward], 1, spaced=False)
 
     def decode(number: int) -> Tensor:
         plan(number)

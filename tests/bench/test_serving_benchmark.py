@@ -11,7 +11,7 @@ from benchmarks.end_to_end.workloads import Workload
 class Replayed:
     """Stands in for GraphTimer."""
 
-    def __init__(self, calls, repeats):
+    def __init__(self, calls, repeats, spaced=True):
         self.call, self.out, self.graph = calls[0], calls[0](), self
 
     def replay(self):
