@@ -3,16 +3,44 @@
 import torch
 from torch import Tensor
 
+from attn_ops.compat._checks import is_readable
+
 
 def offsets_of(lengths: Tensor) -> Tensor:
     """`[B]` lengths as `[B + 1]` int32 running totals."""
     return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
-def slots_of(block_table: Tensor, page_size: int, sequences: Tensor, positions: Tensor) -> Tensor:
-    """Flat slots for `write_cache`. The two indices broadcast, and a place that the table lacks gets -1."""
-    batch, width = block_table.shape
+def tokens_of(t: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each token's sequence, and its index there: `[B, 1]` and `[S]` if dense, and both `[T]` if packed.
+
+    A packed token outside every sequence gets sequence B.
+    """
+    first = torch.arange(t.shape[0], device=t.device)
+    if offsets is None:
+        return first[:, None], torch.arange(t.shape[1], device=t.device)
+    sequences = (torch.bucketize(first, offsets.contiguous(), right=True) - 1) % offsets.shape[0]
+    return sequences, first - offsets[sequences]
+
+
+def spread(values: Tensor, t: Tensor, offsets: Tensor | None) -> Tensor:
+    """`[B, ...]` values of sequences as their tokens': `[B, 1, ...]` if dense, and `[T, ...]` if packed."""
+    if offsets is None:
+        return values[:, None]
+    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])[tokens_of(t, offsets)[0]]
+
+
+def slots_of(name: str, table: Tensor, page_size: int, sequences: Tensor, positions: Tensor) -> Tensor:
+    """Flat slots for `write_cache`, from two indices that broadcast. Sequence B and negative positions get -1.
+
+    So does a token that has no page. It would be skipped in silence, so it is refused wherever the ops check values.
+    """
+    batch, width = table.shape
     columns = positions // page_size
-    inside = (sequences < batch) & (columns >= 0) & (columns < width)
-    pages = block_table[sequences.clamp(max=batch - 1), columns.clamp(0, width - 1)].long()
-    return (pages * page_size + positions % page_size).masked_fill(~inside, -1).flatten()
+    real = (sequences < batch) & (columns >= 0)
+    pages = table[sequences.clamp(max=batch - 1), columns.clamp(0, width - 1)].long()
+    slots = (pages * page_size + positions % page_size).masked_fill(~(real & (columns < width)), -1)
+    if is_readable(slots) and (lost := real & (slots < 0)).any():
+        sequence, position = (int(t.expand_as(lost)[lost][0]) for t in (sequences, positions))
+        raise ValueError(f"{name}[{sequence}] has no block for token {position}")
+    return slots.flatten()

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 import attn_ops
-from attn_ops._ops.values import values_are_checked
 from attn_ops.compat._checks import need_dimensions, need_equal
-from attn_ops.compat._indices import offsets_of, slots_of
+from attn_ops.compat._indices import offsets_of, slots_of, tokens_of
 
 __all__ = [
     "AttentionBackend",
@@ -41,17 +40,6 @@ def _views(k_cache: Tensor, v_cache: Tensor, new_layout: bool, block_size: int |
     return _key_view(k_cache, new_layout), v_cache.transpose(1, 2)
 
 
-def _slots(block_tables: Tensor, block_size: int, sequences: Tensor, positions: Tensor) -> Tensor:
-    """Of each token. One with no block would be skipped in silence, so it is refused wherever the ops check values."""
-    slots = slots_of(block_tables, block_size, sequences, positions)
-    if not torch.compiler.is_compiling() and values_are_checked(slots):
-        lost = (slots < 0) & (positions >= 0) & (sequences < len(block_tables))
-        if lost.any():
-            sequence, position = int(sequences[lost][0]), int(positions[lost][0])
-            raise ValueError(f"block_tables[{sequence}] has no block for token {position}")
-    return slots
-
-
 def _last_slots(kv_lengths: Tensor, block_tables: Tensor, block_size: int, tokens: int, each: int) -> Tensor:
     """Of the last `each` tokens of every sequence."""
     need_dimensions("kv_lengths", kv_lengths, "B")
@@ -59,7 +47,7 @@ def _last_slots(kv_lengths: Tensor, block_tables: Tensor, block_size: int, token
     need_dimensions("block_tables", block_tables, kv_lengths.shape[0], "width")
     sequences = torch.arange(tokens, device=kv_lengths.device) // each
     positions = kv_lengths[:, None] + torch.arange(-each, 0, device=kv_lengths.device)
-    return _slots(block_tables, block_size, sequences, positions.flatten())
+    return slots_of("block_tables", block_tables, block_size, sequences, positions.flatten())
 
 
 def _cache_dtype(cache: Tensor) -> torch.dtype | None:
@@ -106,9 +94,7 @@ def context_attention_unpadded(
     offsets = offsets_of(context_lengths)
     out = _prefill(q, k, v, offsets, output, alibi_slopes, sm_scale)
     if block_tables.numel():
-        tokens = torch.arange(k.shape[0], dtype=torch.int32, device=k.device)
-        sequences = torch.bucketize(tokens, offsets, right=True) - 1  # B for tokens past the last prompt
-        slots = _slots(block_tables, block_size, sequences, tokens - offsets[sequences])
+        slots = slots_of("block_tables", block_tables, block_size, *tokens_of(k, offsets))
         attn_ops.write_cache(k, v, *caches, slots, cache_dtype=_cache_dtype(k_cache))
     return out
 

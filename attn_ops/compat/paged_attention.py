@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import attn_ops
-from attn_ops._ops.values import refuse_first, values_are_checked
-from attn_ops.compat._checks import need_dimensions, need_equal
+from attn_ops._ops.values import refuse_first
+from attn_ops.compat._checks import is_readable, need_dimensions, need_equal
 
 __all__ = [
     "convert_fp8",
@@ -172,7 +172,7 @@ def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
     need_dimensions("dst", dst, "NB", *src.shape[1:])
     if torch.compiler.is_compiling():
         torch.ops.attn._check_writable(dst)
-    elif values_are_checked(block_mapping):
+    elif is_readable(block_mapping):
         outside = (block_mapping < 0) | (block_mapping >= block_mapping.new_tensor([len(src), len(dst)]))
         refuse_first("block_mapping", block_mapping, outside, f"one of {len(src)} source or {len(dst)} target blocks")
     from_host = block_mapping.is_cpu and (src.is_cuda or dst.is_cuda)

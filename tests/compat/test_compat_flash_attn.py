@@ -1,5 +1,7 @@
 """compat.flash_attn's functions whose keys come with the queries, and its padding helpers."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -22,7 +24,7 @@ from support.compat import (
 from support.oracle import visible
 from support.strategies import examples
 
-from attn_ops.compat import flash_attn
+from attn_ops.compat import flash_attn, flash_attn_interface, vllm_flash_attn
 from attn_ops.compat.flash_attn import bert_padding
 
 masks = st.fixed_dictionaries({"causal": st.booleans(), "window_size": st.tuples(*[st.integers(-2, 12)] * 2)})
@@ -87,6 +89,21 @@ def test_the_default_is_not_causal_and_a_window_may_be_a_tensor(device):
     assert_near(flash_attn.flash_attn_func(q, k, v)[0], attend_each(q, k, v, causal=False)[0])
     out = flash_attn.flash_attn_func(q, k, v, window_size=torch.tensor([2, 1]))
     assert_near(out[0], attend_each(q, k, v, causal=False, window_left=2, window_right=1)[0])
+
+
+def test_a_negative_softcap_is_no_cap(device):
+    m = Maker(device)
+    (q, k, v), offsets = 2 * m.normal(3, 1, 6, KV_HEADS, DIM), m.offsets([6])
+    calls = [
+        partial(flash_attn.flash_attn_func, q, k, v),
+        partial(flash_attn.flash_attn_qkvpacked_func, torch.stack([q, k, v], 2)),
+        partial(flash_attn.flash_attn_varlen_func, q[0], k[0], v[0], offsets, offsets, 6, 6),
+        partial(flash_attn.flash_attn_with_kvcache, q, k, v),
+        partial(flash_attn_interface.flash_attn_func, q, k, v),
+        partial(vllm_flash_attn.flash_attn_varlen_func, q[0], k[0], v[0], 6, offsets, 6, offsets),
+    ]
+    for call in calls:
+        assert_near(call(softcap=-1.0).view(q.shape[1:]), attend_each(q, k, v, causal=False)[0])
 
 
 @pytest.mark.parametrize(("run", "dense"), [(eager, True), (eager, False), (compiled, False)])
@@ -158,3 +175,10 @@ def test_unpad_and_pad(device):
 
     _, _, offsets, longest, used = bert_padding.unpad_input(hidden, mask, unused_mask=1 - mask)
     assert (offsets.tolist(), longest, used.tolist()) == ([0, 4, 8, 12], 4, [2, 0, 3])
+
+
+def test_unpad_rows_of_several_sequences(device):
+    hidden, lengths = Maker(device).normal(2, 4, 8), torch.tensor([[2, 1, 0, 0], [4, 0, 0, 0]], device=device)
+    packed, indices, offsets, longest = bert_padding.unpad_input_for_concatenated_sequences(hidden, lengths)
+    assert (indices.tolist(), offsets.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 2, 3, 7], 4)
+    assert_equal(packed, torch.cat([hidden[0, :3], hidden[1]]))

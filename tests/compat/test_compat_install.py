@@ -48,8 +48,18 @@ def test_a_real_installation_is_shadowed_only_by_force(tmp_path, monkeypatch, im
     assert "flash_attn.models" not in sys.modules
 
 
-def test_the_flash_backend_does_not_take_the_stand_in(device):
-    compat.install_as_flash_attn()
+def test_each_version_is_installed_on_its_own():
+    compat.install_as_flash_attn(version=3)
+    assert import_module("flash_attn_interface") is compat.flash_attn_interface
+    with pytest.raises(ModuleNotFoundError):
+        import_module("flash_attn")
+    with pytest.raises(ValueError, match="version is 4, but must be 2 or 3"):
+        compat.install_as_flash_attn(version=4)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_flash_backend_does_not_take_the_stand_in(device, version):
+    compat.install_as_flash_attn(version=version)
     q = torch.zeros(1, 2, 1, 64, dtype=torch.float16, device=device)
     with pytest.raises(NotImplementedError, match=r"stand-in.*attn-ops\[flash\]"):
         attn_ops.prefill(q, q, q, backend="flash")

@@ -15,24 +15,16 @@ from support.compat import (
     lengths,
     page_sizes,
     paged_rows,
+    rotated,
     traced,
 )
 from support.strategies import examples
 
+from attn_ops.compat import flash_attn_interface
 from attn_ops.compat.flash_attn import flash_attn_with_kvcache
 from attn_ops.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 CAPACITY = 48
-
-
-def rotated(x, angles, interleaved):
-    """Each pair of x `[S, heads, D]` as a complex number, turned by angles `[S or 1, pairs]`."""
-    pairs = torch.arange(angles.shape[1])
-    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
-    exact = x.cpu().double()
-    turned = torch.complex(exact[..., real], exact[..., imaginary]) * torch.exp(1j * angles[:, None])
-    exact[..., real], exact[..., imaginary] = turned.real, turned.imag
-    return exact.to(x)
 
 
 def check(run, device, *, form, before, q_len, new, page_size, pairs, interleaved, causal, window, padded, biased):
@@ -115,12 +107,40 @@ def test_lengths_as_an_int_or_left_out(device, cache_seqlens, keys):
     assert_near(flash_attn_with_kvcache(q, *pages, cache_seqlens=cache_seqlens, block_table=table), wanted)
 
 
-def test_a_full_row_does_not_spill_into_the_next():
-    m = Maker("cpu")
-    new, caches = m.normal(2, 1, KV_HEADS, DIM), m.nans(2, 2, 4, KV_HEADS, DIM)
+@pytest.mark.parametrize("function", [flash_attn_with_kvcache, flash_attn_interface.flash_attn_with_kvcache])
+@pytest.mark.parametrize("form", ["rows", "cache_batch_idx", "table"])
+@pytest.mark.parametrize(("before", "new"), [(16, 1), (14, 3), (17, 0), (-1, 1), ([0, 0], 17), ([16, 1], 1)], ids=str)
+def test_an_append_past_the_capacity_raises_and_writes_nothing(device, monkeypatch, function, form, before, new):
+    if before == [16, 1]:  # the one case that takes the tensor's values to see
+        monkeypatch.setenv("ATTN_OPS_CHECK", "1")
+    m = Maker(device)
+    q, k, caches = m.normal(2, 1, KV_HEADS, DIM), m.normal(2, new, KV_HEADS, DIM), m.nans(2, 2, 16, KV_HEADS, DIM)
+    options = {"cache_seqlens": before if isinstance(before, int) else m.ints(before)}
+    if form == "table":
+        options["block_table" if function is flash_attn_with_kvcache else "page_table"] = m.ints([[1], [0]])
+    elif form == "cache_batch_idx":
+        options[form] = m.ints([1, 0])
     with pytest.raises(ValueError, match="capacity"):
-        flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=m.ints([4, 1]))
-    assert caches[:, :, 0].isnan().all()
+        function(q, *caches, k, k, **options)
+    assert caches.isnan().all()
+
+
+def test_an_append_to_a_missing_page_raises_and_writes_nothing():
+    m = Maker("cpu")
+    new, caches = m.normal(2, 1, KV_HEADS, DIM), m.nans(2, 3, 4, KV_HEADS, DIM)
+    options = dict(cache_seqlens=m.ints([0, 4]), block_table=m.ints([[0, -1], [1, -1]]))
+    with pytest.raises(ValueError, match=r"block_table\[1\] has no block for token 4"):
+        flash_attn_with_kvcache(new, *caches, new, new, **options)
+    assert caches.isnan().all()
+
+
+@pytest.mark.gpu
+def test_unchecked_a_full_row_does_not_spill_into_the_next(device):
+    m = Maker(device)
+    new, caches = m.normal(2, 1, KV_HEADS, DIM), m.nans(2, 2, 16, KV_HEADS, DIM)
+    out = flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=m.ints([16, 0]))
+    assert (~caches.isnan()).flatten(3).any(3).nonzero().tolist() == [[0, 1, 0], [1, 1, 0]]
+    assert_near(out[1], new[1])
 
 
 def test_a_position_past_the_rotary_tables_spoils_its_own_sequence(device):

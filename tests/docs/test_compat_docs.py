@@ -43,6 +43,17 @@ def check_stand_in(qkv, out, **_):
         assert not out[b, length:].any()
 
 
+def check_version_3(q, k, v, out, lse, **_):
+    for *inputs, result, heads_first in zip(q, k, v, out, lse, strict=True):
+        assert_close(result, attend(*inputs))
+        assert_close(heads_first.T, oracle.attend(*inputs)[1])
+
+
+def check_vllm(q, k_cache, v_cache, out, **_):
+    for rows, pages, length in ((slice(1), [3, 1], 20), (slice(1, 6), [6], 5)):
+        assert_close(out[rows], attend(q[rows], *(t[pages].flatten(0, 1)[:length] for t in (k_cache, v_cache))))
+
+
 def check_triton_interface(q, k, v, out, **_):
     for *inputs, result in zip(*(t.transpose(1, 2) for t in (q, k, v, out)), strict=True):
         assert_close(result, attend(*inputs, q_position=0))
@@ -76,6 +87,8 @@ def check_turbomind(q, keys, values, out, **_):
 CHECKS = {
     "flash-attn 2.8": check_flash_attn,
     "Code that you cannot edit": check_stand_in,
+    "FlashAttention-3": check_version_3,
+    "vLLM's flash-attn": check_vllm,
     "The Triton interface of Hygon's flash-attn fork": check_triton_interface,
     "ColossalAI": check_colossalai,
     "vLLM's paged attention (kernels-community/paged-attention)": check_paged_attention,

@@ -58,6 +58,12 @@ class Maker:
     def normal(self, *shape):
         return torch.randn(shape, generator=self.random).to(self.device, DTYPE)
 
+    def fp8(self, batch, tokens, heads, shared):
+        """Stored `[B, S, heads, D]`, its `[B, Hk]` descale (one row, expanded, if `shared`) and the true values."""
+        stored = self.normal(batch, tokens, heads, DIM).to(torch.float8_e4m3fn)
+        descale = (0.3 + 2 * self.slopes(1 if shared else batch, KV_HEADS)).expand(batch, -1)
+        return stored, descale, stored.float() * descale.repeat_interleave(heads // KV_HEADS, 1)[:, None, :, None]
+
     def slopes(self, *shape):
         return (0.3 * torch.rand(shape, generator=self.random)).to(self.device)
 
@@ -96,6 +102,16 @@ def x_packed(cache):
     return cache.unflatten(-1, (-1, 16 // cache.itemsize)).permute(0, 2, 3, 1, 4).contiguous()
 
 
+def rotated(x, angles, interleaved):
+    """Each pair of x `[S, heads, D]` as a complex number, turned by angles `[S or 1, pairs]`."""
+    pairs = torch.arange(angles.shape[1])
+    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    exact = x.cpu().double()
+    turned = torch.complex(exact[..., real], exact[..., imaginary]) * torch.exp(1j * angles[:, None])
+    exact[..., real], exact[..., imaginary] = turned.real, turned.imag
+    return exact.to(x)
+
+
 def attend_each(qs, ks, vs, slopes=None, **options):
     """The oracle's packed `[T, H, D]` out and `[T, H]` lse. A list among the options has a value for each sequence."""
     results = []
@@ -106,11 +122,23 @@ def attend_each(qs, ks, vs, slopes=None, **options):
     return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
 
 
+def gradients_of(reference, inputs, dout):
+    """Of `reference(*inputs)`, in float64."""
+    leaves = [t.detach().cpu().double().requires_grad_() for t in inputs]
+    return torch.autograd.grad(reference(*leaves).view(dout.shape), leaves, dout.cpu().double())
+
+
 def assert_near(got, wanted):
     __tracebackhide__ = True
     torch.testing.assert_close(
         got.cpu().double(), wanted.cpu().double(), atol=TOLERANCE, rtol=TOLERANCE, equal_nan=True
     )
+
+
+def assert_near_in_bfloat16(got, wanted):
+    __tracebackhide__ = True
+    assert got.dtype == torch.bfloat16
+    torch.testing.assert_close(got.cpu().double(), wanted, atol=1e-2, rtol=2e-2)
 
 
 def assert_equal(got, wanted):

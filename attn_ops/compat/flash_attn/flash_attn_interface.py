@@ -12,8 +12,14 @@ from torch import Tensor
 
 import attn_ops
 from attn_ops.compat._checks import unpack
-from attn_ops.compat.flash_attn._conventions import Window, score_options, their_lse
+from attn_ops.compat._flash.conventions import Window, score_options, their_lse
 from attn_ops.compat.flash_attn._kvcache import flash_attn_with_kvcache
+from attn_ops.compat.flash_attn._passes import (
+    _flash_attn_backward,
+    _flash_attn_forward,
+    _flash_attn_varlen_backward,
+    _flash_attn_varlen_forward,
+)
 from attn_ops.compat.flash_attn._prefill import prefill
 
 __all__ = [
@@ -25,6 +31,22 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+USE_TRITON_ROCM = False  # the original's switch to its kernels for AMD, whose conventions differ
+
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
+
+
+def maybe_contiguous(x: Tensor | None) -> Tensor | None:
+    """With a stride of 1 in the last dimension."""
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
+
+
+def round_multiple(x: int, m: int) -> int:
+    return x + -x % m
 
 
 def _get_block_size_n(device: torch.device, head_dim: int, is_dropout: bool, is_causal: bool) -> int:

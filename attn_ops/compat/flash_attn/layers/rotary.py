@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from attn_ops.compat._checks import need_dimensions
-from attn_ops.compat.flash_attn._rotary import rotate
+from attn_ops.compat._flash.rotary import rotate
 
-__all__ = ["apply_rotary_emb"]
+__all__ = ["apply_rotary_emb", "apply_rotary_emb_func"]
 
 
 def apply_rotary_emb(
@@ -29,3 +29,6 @@ def apply_rotary_emb(
     positions = torch.arange(x.shape[1], device=x.device)[None] + seqlen_offsets
     rotated = rotate(x, cos, sin, positions, interleaved)
     return x.copy_(rotated) if inplace else rotated
+
+
+apply_rotary_emb_func = apply_rotary_emb
