@@ -9,7 +9,10 @@ from support.cases import Call, Case
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from attn_ops._backends.triton.runtime import Build, Long, load, pointer  # noqa: E402
+from attn_ops._backends.triton import launches, merge, write_cache  # noqa: E402
+from attn_ops._backends.triton.backward import launches as backward  # noqa: E402
+from attn_ops._backends.triton.runtime import INTERPRETER, KernelConfig, Long, load, pointer  # noqa: E402
+from attn_ops._problem import CacheWrite, Merge, Results, paged_problem, prefill_problem  # noqa: E402
 
 EDGES = [2**31 - 1, 2**31, 2**31 + 5, 2**32 - 1, 2**32, 2**63 - 1]
 
@@ -29,7 +32,7 @@ def negate_and_shift(numbers: Numbers, config: tl.constexpr) -> None:
 @pytest.mark.parametrize("number", [-1, 5, *EDGES])
 def test_a_long_has_64_signed_bits(device, number):
     out = torch.zeros(3, dtype=torch.int64, device=device)
-    load(negate_and_shift, Build(), device)(1, Numbers(out.data_ptr(), number))
+    load(negate_and_shift, KernelConfig(), device)(1, Numbers(out.data_ptr(), number))
     assert out.tolist() == [-number, (number >> 4) * 8, (number & 0xFFFF) << 40]
 
 
@@ -38,3 +41,57 @@ def test_a_long_has_64_signed_bits(device, number):
 def test_a_window_wider_than_the_keys_hides_none(device, side, width):
     call = Call(Case("prefill", (5,), (9,), "dense", causal=False), device)
     call.assert_right(*call.run("triton", **{side: width}))
+
+
+def integers(value, annotation, name):
+    """(name, value, bits) of each integer in an argument."""
+    if annotation in (int, Long):
+        yield name, value, 32 if annotation is int else 64
+    elif annotation is not float:
+        for part, (field, kind) in zip(value, annotation.__annotations__.items(), strict=True):
+            yield from integers(part, kind, f"{name}.{field}")
+
+
+def vast(*shape, dtype=torch.float16):
+    """Every stride but the last is past 32 bits."""
+    return torch.empty_strided(shape, [2**31 + 8] * (len(shape) - 1) + [1], dtype=dtype, device="meta")
+
+
+def run_calls_at_the_limits():
+    most, widest = 2**30, {"causal": False, "window_left": 2**63 - 1, "window_right": 2**63 - 1}
+    index = vast(2, 2, dtype=torch.int64)[:, 0]
+    rows, lse, keys = vast(2, most // 4, 2, 64), vast(2, most // 4, 2, dtype=torch.float32), vast(2, most, 1, 64)
+    trained = prefill_problem(
+        rows, keys, keys, seq_starts=index, alibi_slopes=lse[:, 0], dropout_p=0.99, dropout_seed=index[:1], **widest
+    )
+    cache, table = vast(most, 16, 1, 64), vast(2, most // 16, dtype=torch.int64)
+    decode = paged_problem(rows[:, 0], cache, cache, table, index, sinks=index.half(), **widest)
+    mixed = decode.replace(q=rows[0], cu_seqlens_q=vast(3, 2, dtype=torch.int64)[:, 0])
+    for p in (trained, decode, decode.replace(batch_invariant=True), mixed):
+        launches.prepare(p)(p, p.q, None)
+    backward.prepare_backward(trained)(trained, Results(rows, lse, rows, lse))
+    w = CacheWrite(keys[0], keys[0], cache, cache, vast(most, 2, dtype=torch.int64)[:, 0])
+    write_cache.prepare_write(w)(w)
+    m = Merge(rows, lse, rows, lse)
+    merge.prepare_merge(m)(m, rows, lse)
+
+
+def test_every_integer_fits_its_type_at_the_limits_of_a_call(monkeypatch):
+    started = set()
+
+    def checking(kernel, config, device):
+        def start(programs, *arguments):
+            started.add(kernel.fn.__name__)
+            assert 0 < programs < 2**31
+            for argument, (name, annotation) in zip(arguments, kernel.fn.__annotations__.items(), strict=False):
+                for field, value, bits in integers(argument, annotation, name):
+                    assert isinstance(value, int) and -(2 ** (bits - 1)) <= value < 2 ** (bits - 1), field
+
+        return start
+
+    for module in (launches, backward, write_cache, merge):
+        monkeypatch.setattr(module, "load", checking)
+        monkeypatch.setattr(module, "device_gpu", lambda device: INTERPRETER._replace(sms=132))
+    run_calls_at_the_limits()
+    forward = {"attend_tiles", "attend_stream_k", "combine"}
+    assert started == {*forward, "differentiate_queries", "differentiate_keys", "write_rows", "merge_rows"}

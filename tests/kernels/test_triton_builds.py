@@ -1,4 +1,4 @@
-"""The Triton kernels build for each chip, and fit its shared memory. None of this needs a GPU.
+"""The Triton kernels build for each GPU, and fit its shared memory. None of this needs a GPU.
 
 Triton fixes at import whether kernels are compiled or interpreted, so the builds run in a process of their own: this
 file, as a script, which prints one line of JSON for each call.
@@ -13,12 +13,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from attn_ops._problem import paged_problem, prefill_problem
+from attn_ops._backends.gpu import Gpu
+from attn_ops._problem import CacheWrite, Merge, paged_problem, prefill_problem
 
 pytest.importorskip("triton")
 
-# Multiprocessors, and the bytes of shared memory that one program can have. Each further program takes 1 KiB more.
-CHIPS = {80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
+# SMs, and the bytes of shared memory that one program can have. Each further program takes 1 KiB more.
+GPUS = {80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
@@ -46,7 +47,7 @@ def paged(dim, v_dim, queries, dtype=torch.bfloat16, stored=None, older_layout=F
 
 BIASED = {"softcap": 30.0, "alibi_slopes": empty(32, dtype=torch.float32)}
 
-# The call, and the chips to build it for. sm_80, sm_89 and sm_120 share their tilings, so they take turns.
+# The call, and the GPUs to build it for. sm_80, sm_89 and sm_120 share their tilings, so they take turns.
 CALLS = {
     "prefill 64": (prefill(64), [90]),
     "prefill 128": (prefill(128), [89, 90]),
@@ -80,16 +81,17 @@ CALLS |= BACKWARD_CALLS | {"prefill 128 with dropout": (prefill(128, dropout_p=0
 def build_all(capability):
     from triton.backends.compiler import GPUTarget
 
-    from attn_ops._backends.triton import launches, rowwise, runtime
+    from attn_ops._backends.triton import launches, merge, runtime, write_cache
     from attn_ops._backends.triton.backward import launches as backward
 
-    def report(name, stages):
+    def report(name, kernels):
         builds = []
-        for kernel, config in stages:
+        for kernel, config in kernels:
             built = runtime.build(kernel, config, GPUTarget("cuda", capability, 32))
             sass = built.asm["sass"] if capability == 90 else ""
             builds.append(
                 {
+                    "name": built.metadata.name,
                     "shared": built.metadata.shared,
                     "residents": getattr(config, "residents", 1),
                     "wide_copies": "cp.async.cg.shared.global" in built.asm["ptx"],
@@ -101,30 +103,30 @@ def build_all(capability):
             )
         print(json.dumps([name, builds]), flush=True)
 
-    chip = runtime.Chip(capability, *CHIPS[capability])
+    gpu = Gpu(divmod(capability, 10), *GPUS[capability], 40 << 20)
     for name, (problem, capabilities) in CALLS.items():
         if capability in capabilities:
             plan = backward.plan if name in BACKWARD_CALLS else launches.plan
-            report(name, [(stage.kernel, stage.config) for stage in plan(problem, chip)])
-    early = capability == 90
-    write = rowwise.row_config(torch.bfloat16, 128, early, 8, E4M3)
-    report(
-        "rowwise", [(rowwise.write_rows, write), (rowwise.merge_rows, rowwise.row_config(torch.float16, 128, early))]
-    )
+            report(name, [(each.kernel, each.config) for each in plan(problem, gpu)])
+    new, cache = empty(64, 8, 128, dtype=torch.bfloat16), empty(999, 16, 8, 128, dtype=E4M3)
+    write = write_cache.write_config(CacheWrite(new, new, cache, cache, empty(64)), gpu)
+    merged = merge.merge_config(Merge(*[new, empty(64, 8, dtype=torch.float32)] * 2), gpu)
+    report("rowwise", [(write_cache.write_rows, write), (merge.merge_rows, merged)])
 
 
-@pytest.mark.parametrize("capability", CHIPS)
+@pytest.mark.parametrize("capability", GPUS)
 def test_kernels_build_and_fit(capability):
     root = str(Path(__file__).parents[2])
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": root}
     run = subprocess.run([sys.executable, __file__, str(capability)], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
     results = dict(json.loads(line) for line in run.stdout.splitlines())
-    assert set(results) == {name for name, (_, chips) in CALLS.items() if capability in chips} | {"rowwise"}
+    assert set(results) == {name for name, (_, gpus) in CALLS.items() if capability in gpus} | {"rowwise"}
 
     for name, builds in results.items():
         for built in builds:
-            assert (built["shared"] + 1024) * built["residents"] <= CHIPS[capability][1] + 1024, (name, built)
+            assert (built["shared"] + 1024) * built["residents"] <= GPUS[capability][1] + 1024, (name, built)
+            assert built["name"].startswith("attn_ops_"), built
             assert not built["fp8_products"], name
         if name in TUNED:
             assert builds[0]["wide_copies"], name

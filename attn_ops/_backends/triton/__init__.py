@@ -1,9 +1,8 @@
 """The Triton backend: the whole contract, on any GPU that Triton supports.
 
 On the host, `configs` picks tile shapes, `arguments` flattens a problem, `launches` decides which kernels run and
-`runtime` builds and starts them. On the device, `schedules` hands out pieces of work and `piece` computes one, from
-`sequences`, `keys` and `scores`; `results` stores it, and joins the pieces of rows that were split. `backward`
-has the gradients.
+`runtime` builds and starts them. The kernels are in `forward`, `combine`, `backward`, `write_cache` and `merge`. They
+share `scheduler` (the division of work), `sequences`, `mask`, `paged_kv`, `score_mod`, `softmax` and `results`.
 """
 
 import torch
@@ -11,13 +10,15 @@ import torch
 from attn_ops._backends.support import Support
 from attn_ops._backends.triton.backward.launches import prepare_backward
 from attn_ops._backends.triton.launches import prepare
-from attn_ops._backends.triton.rowwise import merge, write_cache
+from attn_ops._backends.triton.merge import prepare_merge
 from attn_ops._backends.triton.runtime import INTERPRETED
+from attn_ops._backends.triton.score_mod import SCORE_MODS
+from attn_ops._backends.triton.write_cache import prepare_write
 from attn_ops._problem import Call, Problem
 
 _FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
 _MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions"}
-_TRAINABLE = {"scale", "sinks", "dropout_p", "dropout_seed", "batch_invariant", *_MASKS, "softcap", "alibi_slopes"}
+_TRAINABLE = {"scale", "sinks", "dropout_p", "dropout_seed", "batch_invariant", *_MASKS, *SCORE_MODS}
 
 
 def runs_on(device: torch.device) -> bool:
@@ -39,6 +40,6 @@ def _decline_attention(p: Problem) -> str | None:
 KERNELS = {
     "attention": Support({*_TRAINABLE, *_FP8, "draft_mask"}, prepare, _decline_attention),
     "backward": Support(_TRAINABLE, lambda call: prepare_backward(call.problem), _decline),
-    "write_cache": Support(_FP8, lambda w: write_cache, _decline),
-    "merge": Support(set(), lambda m: merge, _decline),
+    "write_cache": Support(_FP8, prepare_write, _decline),
+    "merge": Support(set(), prepare_merge, _decline),
 }

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_ops._backends.triton.runtime import Long
+from attn_ops._backends.gpu import ceil_div
+from attn_ops._backends.triton.runtime import Long, address
+from attn_ops._backends.triton.score_mod import ScoreAddresses, ScoreArguments, score_addresses, score_arguments
 from attn_ops._dropout import threshold
 from attn_ops._problem import Problem, key_strides
 
@@ -24,18 +26,22 @@ class Addresses(NamedTuple):
     seq_starts: Long
     seq_ends: Long
     q_positions: Long
-    alibi_slopes: Long
     sinks: Long
     k_scale: Long
     v_scale: Long
     draft_mask: Long
     dropout_seed: Long
+    mods: ScoreAddresses
     out: Long
     lse: Long
     scratch: Long
 
 
-inputs_of = attrgetter(*Addresses._fields[:-3])  # a problem's tensors, up to out
+_inputs_of = attrgetter(*Addresses._fields[: Addresses._fields.index("mods")])
+
+
+def addresses(p: Problem, out: Tensor, lse: Tensor | None, scratch: Tensor | None) -> Addresses:
+    return Addresses._make((*map(address, _inputs_of(p)), score_addresses(p), *map(address, (out, lse, scratch))))
 
 
 class RowStrides(NamedTuple):
@@ -76,16 +82,16 @@ class Call(NamedTuple):
     batch: int
     max_q_len: int
     kv_heads: int
-    group: int
+    group_size: int  # query heads to a KV head
     dim: int
     v_dim: int
     pages: int
     page_size: int
     capacity: int
-    by_group: Divisor
+    by_group_size: Divisor
     by_page_size: Divisor
     scale: float
-    softcap: float
+    mods: ScoreArguments
     window_left: Long
     reach_right: Long
     draft_width: int
@@ -105,34 +111,11 @@ class Call(NamedTuple):
     draft_sequence: Long
     draft_token: Long
     draft_entry: Long
-    slope_sequence: Long
-    slope_head: Long
     sink_head: Long
     k_scale_head: Long
     v_scale_head: Long
     dropout_threshold: Long
     dropout_gain: float  # 1 / (1 - p)
-
-
-class Schedule(NamedTuple):
-    """How one launch divides its work.
-
-    A slot is a tile's place in the grid, or a share. Each slot starts at most one split tile for each KV head, so it
-    has one header for each in the scratch, and room for the tile's first piece. Room for later pieces follows.
-    """
-
-    fewest_rows: int  # sequences with other numbers of rows to a KV head belong to another launch
-    most_rows: int
-    entries: int  # sequences, and when packed one more at each end for the rows outside them all
-    slots: int
-    later_pieces: int  # room for each slot; 0 where nothing is split
-    piece_rows: int  # room for each piece
-    tiles_each: int = 0  # slots for each entry; 0 where they follow from cu_seqlens_q
-    section: int = 1  # KV heads whose tiles run side by side
-
-
-def address(t: Tensor | None) -> int:
-    return 0 if t is None else t.data_ptr()
 
 
 def scale_stride(scale: Tensor | None) -> int:
@@ -142,7 +125,7 @@ def scale_stride(scale: Tensor | None) -> int:
 
 def _divisor(divisor: int) -> Divisor:
     shift = 31 + (divisor - 1).bit_length()
-    return Divisor(Long(-(-(1 << shift) // divisor)), shift)
+    return Divisor(Long(ceil_div(1 << shift, divisor)), shift)
 
 
 def _index_strides(t: Tensor | None, axis: int = 0) -> IndexStrides:
@@ -160,21 +143,20 @@ def converts_sinks(p: Problem) -> bool:
 def describe_call(p: Problem) -> Call:
     out = torch.empty(p.out_shape, device="meta") if p.out is None else p.out
     draft = (0, 0, 0) if p.draft_mask is None else p.token_strides(p.draft_mask)
-    slopes = (0, 0) if p.alibi_slopes is None else (0, *p.alibi_slopes.stride())[-2:]
     fields: dict = {
         "batch": p.batch,
         "max_q_len": p.max_q_len,
         "kv_heads": p.kv_heads,
-        "group": p.group,
+        "group_size": p.group,
         "dim": p.dim,
         "v_dim": p.v_dim,
         "pages": p.pages,
         "page_size": p.page_size,
         "capacity": p.capacity,
-        "by_group": _divisor(p.group),
+        "by_group_size": _divisor(p.group),
         "by_page_size": _divisor(p.page_size),
         "scale": float(p.score_scale),
-        "softcap": float(p.softcap),
+        "mods": score_arguments(p),
         "window_left": p.window_left,
         "reach_right": p.reach_right,
         "draft_width": 0 if p.draft_mask is None else p.draft_mask.shape[-1],
@@ -188,8 +170,6 @@ def describe_call(p: Problem) -> Call:
         "draft_sequence": draft[0],
         "draft_token": draft[1],
         "draft_entry": draft[2],
-        "slope_sequence": slopes[0],
-        "slope_head": slopes[1],
         "sink_head": 1 if p.sinks is None or converts_sinks(p) else p.sinks.stride(0),
         "k_scale_head": scale_stride(p.k_scale),
         "v_scale_head": scale_stride(p.v_scale),

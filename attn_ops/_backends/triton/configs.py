@@ -1,4 +1,4 @@
-"""What is fixed when an attention kernel is built, as a pure function of the problem's signature and the chip.
+"""What is fixed when an attention kernel is built, as a pure function of the problem's signature and the GPU.
 
 Only what changes the inner loop is here. Head counts, exact head sizes, page size, strides, windows, causality, sinks
 and the index tensors are run-time arguments, so they share builds.
@@ -11,7 +11,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from attn_ops._backends.triton.runtime import DTYPES, INTERPRETED, Build, Chip
+from attn_ops._backends.gpu import Gpu
+from attn_ops._backends.triton.runtime import DTYPES, HOPPER, INTERPRETED, KernelConfig
+from attn_ops._backends.triton.score_mod import ScoreFlags, score_flags
 from attn_ops._problem import Problem
 from attn_ops._require import FP8_DTYPES
 
@@ -23,7 +25,7 @@ class Tiling(NamedTuple):
     block: int  # keys
     warps: int
     stages: int
-    residents: int  # programs that run at once on one multiprocessor
+    residents: int  # programs that run at once on one SM
 
 
 class Access(NamedTuple):
@@ -34,7 +36,7 @@ class Access(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResultConfig(Build):
+class ResultConfig(KernelConfig):
     dtype: Any  # of q and out
     v_width: int  # Dv, padded
     row_vector: int  # as Access.dims, for q and out
@@ -52,11 +54,10 @@ class Config(ResultConfig):
     paged: bool
     stored: Any  # the dtype of k and v; uint8 for fp8
     fp8: str  # "e4m3", "e5m2" or ""
-    converts_e4m3: bool  # whether the chip has an instruction for it
+    converts_e4m3: bool  # whether the GPU has an instruction for it
     operand: Any  # the dtype of matrix products
     precision: str
-    softcap: bool
-    alibi: bool
+    mods: ScoreFlags
     draft: bool
     dropout: bool
 
@@ -86,7 +87,7 @@ def _access(keys: Tensor) -> Access:
     return Access(dims=dims) if dims > 1 or keys.ndim == 3 else Access(tokens=vector_along(keys, 1))
 
 
-def _has_short_steps(p: Problem) -> bool:
+def _has_short_strides(p: Problem) -> bool:
     """Whether the strides that the inner loop multiplies by, in bytes, fit 32 bits."""
     axes = [(t, 0 if t.ndim == 3 else 1) for t in (p.k, p.v)]
     if p.block_table is not None:
@@ -94,10 +95,10 @@ def _has_short_steps(p: Problem) -> bool:
     return all(t.shape[axis] == 1 or t.stride(axis) * t.element_size() < 1 << 32 for t, axis in axes)
 
 
-def _tiling(p: Problem, chip: Chip, tile: int, k_access: Access, v_access: Access) -> Tiling:
+def _tiling(p: Problem, gpu: Gpu, tile: int, k_access: Access, v_access: Access) -> Tiling:
     """`tile` is the most rows that are of use; wide heads get fewer. All but Hopper's fit 99 KB of shared memory."""
     widest = max(sum(_key_widths(p.dim)), padded(p.v_dim, 64))
-    hopper = chip.capability == 90
+    hopper = gpu.capability == HOPPER
     if p.q.dtype == torch.float32 or k_access == Access():  # small tiles keep the unrolled code, and the build, short
         size = 32 if widest <= 128 else 16
         return Tiling(min(tile, size), size, 8, 1 if k_access == Access() else 2, 1)
@@ -115,8 +116,7 @@ def _tiling(p: Problem, chip: Chip, tile: int, k_access: Access, v_access: Acces
     if tile == MEDIUM_TILE:
         return Tiling(tile, 64 if widest <= 128 else 32, 4, 2, 2)
     # Keys that pass through registers, and scores that need more of them, leave room for half a block.
-    plain = not (transposed or p.stored_dtype != p.q.dtype or p.softcap)
-    plain = plain and p.alibi_slopes is None and p.draft_mask is None
+    plain = not (transposed or p.stored_dtype != p.q.dtype or score_flags(p).any or p.draft_mask is not None)
     if widest <= 64:
         return Tiling(tile, 64, 8, 3, 2 if plain and p.block_table is None else 1)
     if widest <= 128:
@@ -130,15 +130,15 @@ def register_cap(tiling: Tiling) -> int | None:
     return registers if registers < 256 else None
 
 
-def choose_config(p: Problem, chip: Chip, tile: int) -> Config:
+def choose_config(p: Problem, gpu: Gpu, tile: int) -> Config:
     """Nothing here depends on the batch or on a length, which `batch_invariant` relies on."""
     k_access, v_access = _access(p.k), _access(p.v)
-    vectorised = Access() not in (k_access, v_access) and _has_short_steps(p)
+    vectorised = Access() not in (k_access, v_access) and _has_short_strides(p)
     if not vectorised:  # all awkward layouts share one build
         k_access = v_access = Access()
     rows = [p.q] if p.out is None else [p.q, p.out]
     row_vector = min(vector_along(t, -1) for t in rows)
-    tiling = _tiling(p, chip, tile, k_access, v_access)
+    tiling = _tiling(p, gpu, tile, k_access, v_access)
     k_width, k_tail = _key_widths(p.dim)
     fp8 = dict(zip(FP8_DTYPES, ("e4m3", "e5m2"), strict=True)).get(p.stored_dtype, "")
     tf32 = p.q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -146,7 +146,7 @@ def choose_config(p: Problem, chip: Chip, tile: int) -> Config:
         warps=tiling.warps,
         stages=tiling.stages,
         registers=register_cap(tiling),
-        early=chip.capability == 90,
+        pdl=gpu.capability == HOPPER,
         dtype=DTYPES[p.q.dtype],
         v_width=padded(p.v_dim, 64),
         row_vector=row_vector if vectorised and p.v_dim % row_vector == 0 else 1,
@@ -160,15 +160,14 @@ def choose_config(p: Problem, chip: Chip, tile: int) -> Config:
         paged=p.block_table is not None,
         stored=tl.uint8 if fp8 else DTYPES[p.q.dtype],
         fp8=fp8,
-        converts_e4m3=chip.capability >= 89,
+        converts_e4m3=gpu.capability >= (8, 9),
         operand=tl.float32 if INTERPRETED and p.q.dtype == torch.bfloat16 else DTYPES[p.q.dtype],  # NumPy has no bf16
-        precision="tf32" if tf32 and chip.capability >= 80 else "ieee",
-        softcap=p.softcap > 0,
-        alibi=p.alibi_slopes is not None,
+        precision="tf32" if tf32 and gpu.capability >= (8, 0) else "ieee",
+        mods=score_flags(p),
         draft=p.draft_mask is not None,
         dropout=p.dropout_p > 0,
     )
 
 
 def combine_config(config: Config) -> ResultConfig:
-    return ResultConfig(early=config.early, dtype=config.dtype, v_width=config.v_width, row_vector=1)
+    return ResultConfig(pdl=config.pdl, dtype=config.dtype, v_width=config.v_width, row_vector=1)

@@ -10,13 +10,16 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, NewType
+from typing import Any, NewType
 
 import torch
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from attn_ops._backends.experiments import Config, dump, overridden
+from attn_ops._backends.gpu import Gpu, gpu_of
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -25,36 +28,47 @@ _SCALAR_TYPES = {int: "i32", Long: "i64", float: "fp32"}
 
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
-
-class Chip(NamedTuple):
-    capability: int  # 90 for sm_90; 0 for anything but an NVIDIA GPU
-    multiprocessors: int
-    shared_memory: int  # the most bytes that one program can have
+HOPPER = (9, 0)
+INTERPRETER = Gpu(capability=(0, 0), sms=2, shared_bytes=99 << 10, l2_bytes=4 << 20)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-@cache
-def chip_of(device: torch.device) -> Chip:
-    if INTERPRETED:
-        return Chip(capability=0, multiprocessors=2, shared_memory=99 << 10)
-    card = torch.cuda.get_device_properties(device)
-    shared_memory = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-    return Chip(0 if torch.version.hip else card.major * 10 + card.minor, card.multi_processor_count, shared_memory)
+def address(t: torch.Tensor | None) -> int:
+    return 0 if t is None else t.data_ptr()
+
+
+def device_gpu(device: torch.device) -> Gpu:
+    return INTERPRETER if INTERPRETED else gpu_of(device.index)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Build:
+class KernelConfig:
     """What every config holds."""
 
     warps: int = 4
     stages: int = 1  # of the pipeline of loads
     registers: int | None = None  # a cap for each thread
-    early: bool = False  # programmatic dependent launch: the kernel must begin with `await_predecessor`
+    pdl: bool = False  # programmatic dependent launch: the kernel must begin with `pdl_wait`
+
+
+def _name(function: Callable) -> str:
+    return f"triton_{function.__name__}"
+
+
+def kernel(function: Callable) -> Any:
+    """`triton.jit` for an entry point, with the name that a profile shows."""
+    return triton.jit(function, repr=lambda _: f"attn_ops_{_name(function)}")
+
+
+def with_overrides(kernel: Any, config: Config) -> Config:
+    """The config that `ATTN_OPS_CONFIG` makes of this one. Grids and scratch must follow from the result."""
+    return overridden(_name(kernel.fn), config)
 
 
 @triton.jit
-def await_predecessor(config: tl.constexpr) -> None:
-    """An early kernel starts while the one before it still runs, and must touch no memory until this returns."""
-    if config.early:
+def pdl_wait(config: tl.constexpr) -> None:
+    """With PDL a kernel starts while the one before it still runs, and must touch no memory until this returns."""
+    if config.pdl:
         gdc_wait()
         gdc_launch_dependents()
 
@@ -62,7 +76,7 @@ def await_predecessor(config: tl.constexpr) -> None:
 @triton.jit
 def pointer(address: tl.tensor, dtype: tl.constexpr, vector: tl.constexpr = 1) -> tl.tensor:
     """`vector` is a number of elements that the address is a multiple of."""
-    alignment: tl.constexpr = vector * dtype.primitive_bitwidth // 8
+    alignment: tl.constexpr = min(vector * dtype.primitive_bitwidth // 8, 16)  # no access is wider
     return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(dtype)), alignment)
 
 
@@ -85,7 +99,7 @@ def _typed(value: Any, annotation: Any) -> Any:
     return tl.tensor(TensorHandle(np.array([value], dtype.name.replace("fp", "float")), dtype), dtype)
 
 
-def build(kernel: Any, config: Build, target: Any) -> Any:
+def build(kernel: Any, config: KernelConfig, target: Any) -> Any:
     """Compiles for a `GPUTarget`, through Triton's disk cache."""
     annotations = kernel.fn.__annotations__
     signature = {name: _argument_type(annotations[name]) for name in kernel.arg_names[:-1]} | {"config": "constexpr"}
@@ -93,15 +107,17 @@ def build(kernel: Any, config: Build, target: Any) -> Any:
         "num_warps": config.warps,
         "num_stages": config.stages,
         "maxnreg": config.registers,
-        "launch_pdl": config.early,
+        "launch_pdl": config.pdl,
         # Fused, a * b - round(a * b) is not 0, and the exponential of that can overflow when scores are huge.
         "enable_fp_fusion": False,
     }
-    return triton.compile(ASTSource(kernel, signature, {"config": config}), target, options)
+    built = triton.compile(ASTSource(kernel, signature, {"config": config}), target, options)
+    dump(_name(kernel.fn), config, built.asm)
+    return built
 
 
 @cache
-def load(kernel: Any, config: Build, device: torch.device) -> Callable[..., None]:
+def load(kernel: Any, config: KernelConfig, device: torch.device) -> Callable[..., None]:
     """A function of (programs, *arguments) that starts the kernel on the device's current stream."""
 
     def interpret(programs: int, *arguments: tuple) -> None:

@@ -6,7 +6,7 @@ from attn_ops._backends.triton.runtime import Long
 
 
 class GradientAddresses(NamedTuple):
-    """All contiguous. 0 stands for None. Where blocks of keys are split, k and v are the first piece's, in float32."""
+    """All contiguous. 0 stands for None. Where blocks of keys are split, k and v are the first partial, in float32."""
 
     out: Long
     lse: Long
@@ -19,4 +19,4 @@ class Layout(NamedTuple):
     """The scratch is `[H, tokens, 2]`: each row's lse in base 2, then its delta. `queries` writes it for `keys`."""
 
     tokens: int
-    piece_words: Long  # from one piece's gradient of k or v to the next piece's
+    partial_words: Long  # from one partial gradient of k or v to the next

@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from attn_ops._backends.gpu import Gpu
 from attn_ops._backends.triton.configs import LARGE_TILE, Config, Tiling, choose_config, padded, register_cap
-from attn_ops._backends.triton.runtime import Chip
+from attn_ops._backends.triton.runtime import HOPPER
+from attn_ops._backends.triton.score_mod import score_flags
 from attn_ops._problem import Problem
 
 
@@ -23,15 +25,15 @@ def _widest(p: Problem) -> int:
 
 def _is_plain(p: Problem) -> bool:
     """Other scores need more registers."""
-    return not (p.softcap or p.dropout_p) and p.alibi_slopes is None
+    return not (score_flags(p).any or p.dropout_p)
 
 
-def _small_tiling(p: Problem, chip: Chip) -> Tiling | None:
+def _small_tiling(p: Problem, gpu: Gpu) -> Tiling | None:
     """For both kernels, where Hopper's half-precision products are not to be had. These fit 99 KB of shared memory."""
     if p.q.dtype == torch.float32:
         size = 32 if _widest(p) <= 64 else 16
         return Tiling(size, size, 8, 1, 1)
-    if chip.capability != 90:
+    if gpu.capability != HOPPER:
         return Tiling(64, 64, 8, 2, 1) if _widest(p) <= 128 else Tiling(32, 32, 8, 2, 1)
     return None
 
@@ -51,22 +53,22 @@ def _key_tiling(p: Problem, for_k: bool, for_v: bool) -> Tiling:
     return Tiling(tile, 64, 4, 3, 2) if _widest(p) == 64 else Tiling(tile, 128, 8, 3, 1)
 
 
-def _key_passes(p: Problem, chip: Chip) -> list[tuple[bool, bool]]:
+def _key_passes(p: Problem, gpu: Gpu) -> list[tuple[bool, bool]]:
     """A Hopper warpgroup sums 64 keys, and has no registers for both of their gradients when heads are wide."""
-    return [(True, False), (False, True)] if _widest(p) > 128 and not _small_tiling(p, chip) else [(True, True)]
+    return [(True, False), (False, True)] if _widest(p) > 128 and not _small_tiling(p, gpu) else [(True, True)]
 
 
-def _tiled(p: Problem, chip: Chip, tiling: Tiling) -> Config:
-    config = choose_config(p, chip, LARGE_TILE)
+def _tiled(p: Problem, gpu: Gpu, tiling: Tiling) -> Config:
+    config = choose_config(p, gpu, LARGE_TILE)
     return replace(config, **tiling._asdict(), registers=register_cap(tiling), k_width=padded(p.dim, 64), k_tail=0)
 
 
-def query_config(p: Problem, chip: Chip) -> Config:
-    return _tiled(p, chip, _small_tiling(p, chip) or _query_tiling(p))
+def query_config(p: Problem, gpu: Gpu) -> Config:
+    return _tiled(p, gpu, _small_tiling(p, gpu) or _query_tiling(p))
 
 
-def key_configs(p: Problem, chip: Chip) -> list[KeyConfig]:
+def key_configs(p: Problem, gpu: Gpu) -> list[KeyConfig]:
     return [
-        KeyConfig(**vars(_tiled(p, chip, _small_tiling(p, chip) or _key_tiling(p, k, v))), for_k=k, for_v=v)
-        for k, v in _key_passes(p, chip)
+        KeyConfig(**vars(_tiled(p, gpu, _small_tiling(p, gpu) or _key_tiling(p, k, v))), for_k=k, for_v=v)
+        for k, v in _key_passes(p, gpu)
     ]

@@ -1,22 +1,24 @@
 """The gradients of k and v: a program for each block of keys, which sums over the queries of all heads in its group.
 
-Scores lie transposed, `[keys, queries]`, so they feed both gradients' products straight from registers. A step takes
-consecutive tokens of one head, which needs no division for each row. Where there are too few blocks to fill the chip,
-each one's steps are split into pieces, and the host sums those.
+Scores lie transposed, `[keys, queries]`, so they feed both gradients' products straight from registers. An iteration
+takes consecutive tokens of one head, which needs no division for each row. Where there are too few blocks to fill the
+GPU, each one's iterations are split among programs, and their partials are summed afterwards.
 """
 
 import triton
 import triton.language as tl
 
-from attn_ops._backends.triton.arguments import Addresses, Call, RowStrides, Schedule
+from attn_ops._backends.triton.arguments import Addresses, Call, RowStrides
 from attn_ops._backends.triton.backward.arguments import GradientAddresses, Layout
-from attn_ops._backends.triton.backward.shared import distances, statistics, store_rows, weigh
+from attn_ops._backends.triton.backward.rows import distances, statistics, store_rows
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
-from attn_ops._backends.triton.keys import byte_offsets, head_offsets, load_block
-from attn_ops._backends.triton.runtime import await_predecessor, pointer
-from attn_ops._backends.triton.schedules import find_tile
-from attn_ops._backends.triton.scores import LOG2_E, read_slopes
-from attn_ops._backends.triton.sequences import Sequence, divide, read_offset, read_sequence, within
+from attn_ops._backends.triton.mask import seen_span, zero_unseen
+from attn_ops._backends.triton.paged_kv import byte_offsets, head_offsets, load_block
+from attn_ops._backends.triton.runtime import kernel, pdl_wait, pointer
+from attn_ops._backends.triton.scheduler import Schedule, find_tile, grid_position
+from attn_ops._backends.triton.score_mod import modify, read_head_terms, score_factor
+from attn_ops._backends.triton.sequences import Sequence, divide, read_offset, read_sequence
+from attn_ops._backends.triton.softmax import recompute_weights
 
 
 @triton.jit
@@ -42,7 +44,7 @@ def _load_rows(
 
 @triton.jit
 def _load_statistics(pairs: tl.tensor, real: tl.tensor, config: tl.constexpr) -> tuple:
-    """Level and delta, `[tile]` each.
+    """lse in base 2 and delta, `[tile]` each.
 
     Triton moves a load with fewer elements than threads into the product's layout, where each thread copies all its
     columns for itself, and the addresses spill. So this one is made up to size with elements that are masked off.
@@ -62,10 +64,10 @@ def _store(
     size: tl.tensor,
     rows: tl.tensor,
     real: tl.tensor,
-    pieces: tl.tensor,
+    splits: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    if pieces == 1:
+    if splits == 1:
         store_rows(address, index, size, rows.to(config.dtype), real, config)
     else:
         store_rows(address, index, size, rows, real, config)
@@ -80,18 +82,15 @@ def _differentiate_block(
     sequence: Sequence,
     kv_head: tl.tensor,
     start: tl.tensor,
-    piece: tl.tensor,
-    pieces: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    # Each of the keys in [first, end) is seen by a token in [first_token, end_token), and each of those sees one.
-    first = tl.maximum(tl.maximum(sequence.first, sequence.left), start)
-    end = tl.minimum(tl.minimum(sequence.end, sequence.right + sequence.q_len - 1), start + config.block)
-    first_token, end_token = tl.maximum(first - sequence.right + 1, 0), tl.minimum(end - sequence.left, sequence.q_len)
+    first, end, first_token, end_token = seen_span(sequence, start, config)
     tiles = tl.where(first < end, tl.maximum(end_token - first_token + config.tile - 1, 0) // config.tile, 0)
-    each = (tiles * call.group + pieces - 1) // pieces
-    first_step = piece * each
-    steps = tl.minimum(each, tiles * call.group - first_step)
+    each = (tiles * call.group_size + splits - 1) // splits
+    first_iteration = split * each
+    iterations = tl.minimum(each, tiles * call.group_size - first_iteration)
 
     number, keys = sequence.number, start + tl.arange(0, config.block)
     k_dims, v_dims = tl.arange(0, config.k_width), tl.arange(0, config.v_width)
@@ -108,26 +107,22 @@ def _differentiate_block(
 
     grad_k = tl.full((config.block, config.k_width), 0, tl.float32)
     grad_v = tl.full((config.block, config.v_width), 0, tl.float32)
-    # If the loop could be skipped, ptxas would serialise its matrix products. A spare step changes no live key.
-    for step in range(first_step, first_step + tl.maximum(steps, 1)):
-        tile = divide(tl.cast(step, tl.int32), call.by_group)
-        head, token = kv_head * call.group + step - tile * call.group, first_token + tile * config.tile
+    # If the loop could be skipped, ptxas would serialise its matrix products. A spare iteration changes no live key.
+    for iteration in range(first_iteration, first_iteration + tl.maximum(iterations, 1)):
+        tile = divide(tl.cast(iteration, tl.int32), call.by_group_size)
+        head, token = kv_head * call.group_size + iteration - tile * call.group_size, first_token + tile * config.tile
         tokens = token + tl.arange(0, config.tile)
         # Rows past the end are all zeros, so their weights add nothing and need no mask.
         q = _load_rows(at.q, call.q, sequence, head, tokens, end_token, real_k, config)
         grad_out = _load_rows(grad.out, call.out, sequence, head, tokens, end_token, real_v, config)
-        level, delta = _load_statistics(
-            statistics(at, call, layout, sequence, head, tokens), tokens < end_token, config
-        )
+        lse2, delta = _load_statistics(statistics(at, call, layout, sequence, head, tokens), tokens < end_token, config)
 
         products = tl.dot(k, tl.trans(q), input_precision=config.precision)
-        bias = 0.0
-        if config.alibi:
-            bias = read_slopes(at, call, sequence, head) * -LOG2_E * distances(sequence, tokens[None, :], keys[:, None])
-        weights, slope = weigh(products, level[None, :], bias, call, config)
-        if (sequence.right + token < end) | (sequence.left + token + config.tile - 1 > first):
-            seen = within(keys - sequence.right + 1, keys - sequence.left + 1, token, config.tile)
-            weights = tl.where(seen, weights, 0.0)
+        heads = read_head_terms(at.mods, call.mods, number, head, config)
+        distance = distances(sequence, tokens[None, :], keys[:, None])
+        scores, derivative = modify(products, call.scale, distance, heads, call.mods, config)
+        weights = recompute_weights(scores, score_factor(call.scale, call.mods, config), lse2[None, :])
+        weights = zero_unseen(weights, sequence, keys, first, end, token, config)
         used = weights
         if config.dropout:
             keep = kept(call, column_hashes, absorb(absorb(row_state, head), tokens))
@@ -139,34 +134,33 @@ def _differentiate_block(
         if config.for_k:
             if config.dropout:
                 grad_weights = tl.where(keep, grad_weights * call.dropout_gain, 0.0)
-            grad_scores = weights * (grad_weights - delta[None, :]) * slope
+            grad_scores = weights * (grad_weights - delta[None, :]) * derivative
             grad_k = tl.dot(grad_scores.to(config.operand), q, grad_k, input_precision=config.precision)
 
     live, real = ((keys >= first) & (keys < end))[:, None], keys < sequence.k_len
     first_key = tl.where(at.cu_seqlens_k != 0, sequence.k_start, number.to(tl.int64) * call.capacity)
-    index, offset = (first_key + keys) * call.kv_heads + kv_head, piece.to(tl.int64) * layout.piece_words * 4
+    index, offset = (first_key + keys) * call.kv_heads + kv_head, split.to(tl.int64) * layout.partial_words * 4
     if config.for_k:
-        _store(grad.k + offset, index, call.dim, tl.where(live, grad_k * call.scale, 0.0), real, pieces, config)
+        _store(grad.k + offset, index, call.dim, tl.where(live, grad_k * call.scale, 0.0), real, splits, config)
     if config.for_v:
         _store(
-            grad.v + offset, index, call.v_dim, tl.where(live, grad_v * call.dropout_gain, 0.0), real, pieces, config
+            grad.v + offset, index, call.v_dim, tl.where(live, grad_v * call.dropout_gain, 0.0), real, splits, config
         )
 
 
-@triton.jit
+@kernel
 def differentiate_keys(
     at: Addresses, grad: GradientAddresses, call: Call, layout: Layout, schedule: Schedule, config: tl.constexpr
 ) -> None:
-    await_predecessor(config)
-    pieces, offsets = schedule.later_pieces + 1, at.cu_seqlens_k
-    piece, order = tl.program_id(0) // schedule.section % pieces, tl.program_id(0) // schedule.section // pieces
-    kv_head = order // schedule.slots * schedule.section + tl.program_id(0) % schedule.section
-    slot = order % schedule.slots  # a causal sequence's first blocks are its longest
-    entry, block = find_tile(offsets, call.cu_seqlens_k, call.capacity, 1, call, schedule, slot, config.block)
+    pdl_wait(config)
+    splits, offsets = schedule.later_splits + 1, at.cu_seqlens_k
+    # A causal sequence's first blocks are its longest, so they start first.
+    place, kv_head, split = grid_position(tl.program_id(0), schedule, splits)
+    entry, block = find_tile(offsets, call.cu_seqlens_k, call.capacity, 1, call, schedule, place, config.block)
     # The entries at both ends hold the packed keys outside every sequence. None of those is live, so they get zeros.
     k_start = tl.where(offsets != 0, read_offset(offsets, call.cu_seqlens_k, entry - 1, call, call.capacity), 0)
     k_len = read_offset(offsets, call.cu_seqlens_k, entry, call, call.capacity) - k_start
     s = read_sequence(at, call, entry)
     sequence = Sequence(s.number, s.q_start, s.q_len, k_start, k_len, s.position, s.first, s.end, s.left, s.right)
     if block * config.block < k_len:
-        _differentiate_block(at, grad, call, layout, sequence, kv_head, block * config.block, piece, pieces, config)
+        _differentiate_block(at, grad, call, layout, sequence, kv_head, block * config.block, split, splits, config)

@@ -8,17 +8,19 @@ from typing import Any
 
 from torch import Tensor
 
-from attn_ops._backends.triton.arguments import Addresses, Schedule, address, describe_call, inputs_of
+from attn_ops._backends.gpu import Gpu, ceil_div
+from attn_ops._backends.triton.arguments import addresses, describe_call
 from attn_ops._backends.triton.backward.arguments import GradientAddresses, Layout
 from attn_ops._backends.triton.backward.configs import KeyConfig, key_configs, query_config
 from attn_ops._backends.triton.backward.keys import differentiate_keys
 from attn_ops._backends.triton.backward.queries import differentiate_queries
 from attn_ops._backends.triton.configs import Config, vector_along
-from attn_ops._backends.triton.launches import ANY_ROWS, MOST_PIECES, Stage, section_of
-from attn_ops._backends.triton.runtime import Chip, Long, chip_of, load
+from attn_ops._backends.triton.launches import ANY_ROWS, MOST_SPLITS, KernelLaunch, section_of
+from attn_ops._backends.triton.runtime import Long, address, device_gpu, load, with_overrides
+from attn_ops._backends.triton.scheduler import Schedule
 from attn_ops._problem import BackwardLaunch, Gradients, Problem, Results
 
-LEAST_PIECE = 8  # steps; a shorter piece costs more to store and sum than it saves
+LEAST_SPLIT = 8  # iterations; a shorter split costs more to store and sum than it saves
 
 
 def _is_readable(t: Tensor) -> bool:
@@ -47,29 +49,30 @@ def _key_section(p: Problem) -> int:
     return p.kv_heads
 
 
-def _pieces(p: Problem, chip: Chip, config: KeyConfig) -> int:
-    """Of each block of keys. Two programs for each place let a causal sequence's long and short ones even out."""
+def _splits(p: Problem, gpu: Gpu, config: KeyConfig) -> int:
+    """Of each block of keys. Two waves of programs let a causal sequence's long and short ones even out."""
     if p.batch_invariant:
         return 1
-    blocks = -(-p.capacity // config.block) * p.pages * p.kv_heads
-    steps = p.tokens // p.batch * p.group // config.tile
-    return max(1, min(2 * chip.multiprocessors * config.residents // blocks, steps // LEAST_PIECE, MOST_PIECES))
+    blocks = ceil_div(p.capacity, config.block) * p.pages * p.kv_heads
+    iterations = p.tokens // p.batch * p.group // config.tile
+    return max(1, min(2 * gpu.sms * config.residents // blocks, iterations // LEAST_SPLIT, MOST_SPLITS))
 
 
-def _stage(p: Problem, kernel: Any, config: Config, count: int, size: int, section: int, pieces: int) -> Stage:
+def _launch(p: Problem, kernel: Any, config: Config, count: int, size: int, section: int, splits: int) -> KernelLaunch:
     """For `count` rows or keys, in each sequence or packed, cut into runs of `size`."""
-    entries, each = (p.batch + 2, 0) if p.packed else (p.batch, -(-count // size))
-    slots = each * entries or count // size + entries
-    schedule = Schedule(1, ANY_ROWS, entries, slots, pieces - 1, 0, each, section)
-    return Stage(kernel, config, slots * p.kv_heads * pieces, schedule, 0)
+    entries, each = (p.batch + 2, 0) if p.packed else (p.batch, ceil_div(count, size))
+    places = each * entries or count // size + entries
+    schedule = Schedule(1, ANY_ROWS, entries, places, splits - 1, 0, each, section)
+    return KernelLaunch(kernel, config, places * p.kv_heads * splits, schedule, 0)
 
 
-def plan(p: Problem, chip: Chip) -> list[Stage]:
-    config, passes = query_config(p, chip), key_configs(p, chip)
-    pieces = _pieces(p, chip, passes[0])
+def plan(p: Problem, gpu: Gpu) -> list[KernelLaunch]:
+    config = with_overrides(differentiate_queries, query_config(p, gpu))
+    passes = [with_overrides(differentiate_keys, each) for each in key_configs(p, gpu)]
+    splits = _splits(p, gpu, passes[0])
     return [
-        _stage(p, differentiate_queries, config, p.max_q_len * p.group, config.tile, section_of(p), 1),
-        *(_stage(p, differentiate_keys, each, p.capacity, each.block, _key_section(p), pieces) for each in passes),
+        _launch(p, differentiate_queries, config, p.max_q_len * p.group, config.tile, section_of(p), 1),
+        *(_launch(p, differentiate_keys, each, p.capacity, each.block, _key_section(p), splits) for each in passes),
     ]
 
 
@@ -83,26 +86,26 @@ def prepare_backward(p: Problem) -> BackwardLaunch:
 
     p = readable(p)
     call, layout = describe_call(p), Layout(p.tokens, Long(p.k.numel() + p.v.numel()))
-    stages = plan(p, chip_of(p.q.device))
-    starts = [(load(stage.kernel, stage.config, p.q.device), stage.programs, stage.schedule) for stage in stages]
-    pieces = stages[-1].schedule.later_pieces + 1
+    launches = plan(p, device_gpu(p.q.device))
+    starts = [(load(each.kernel, each.config, p.q.device), each.programs, each.schedule) for each in launches]
+    splits = launches[-1].schedule.later_splits + 1
 
     def launch(p: Problem, results: Results) -> Gradients:
         p = readable(p)
         grad_out, out, lse = _contiguous_rows(results.grad_out), _contiguous_rows(results.out), results.lse.contiguous()
         grad_lse = None if results.grad_lse is None else results.grad_lse.contiguous()
         scratch, grad_q = lse.new_empty(p.heads, *lse.shape[:-1], 2), p.q.new_empty(p.q.shape)
-        if pieces > 1:
-            parts = lse.new_empty(pieces, layout.piece_words)
-            grad_k, grad_v = parts, parts[0, p.k.numel() :]
+        if splits > 1:
+            partials = lse.new_empty(splits, layout.partial_words)
+            grad_k, grad_v = partials, partials[0, p.k.numel() :]
         else:
             grad_k, grad_v = p.k.new_empty(p.k.shape), p.v.new_empty(p.v.shape)
-        at = Addresses._make(map(address, (*inputs_of(p), out, lse, scratch)))
+        at = addresses(p, out, lse, scratch)
         grad = GradientAddresses._make(map(address, (grad_out, grad_lse, grad_q, grad_k, grad_v)))
         for start, programs, schedule in starts:
             start(programs, at, grad, call, layout, schedule)
-        if pieces > 1:
-            sums = parts.sum(0).split([p.k.numel(), p.v.numel()])
+        if splits > 1:
+            sums = partials.sum(0).split([p.k.numel(), p.v.numel()])
             grad_k, grad_v = (s.view(t.shape).to(t.dtype, copy=True) for s, t in zip(sums, (p.k, p.v), strict=True))
         gradients = map(_unpadded, (grad_q, grad_k, grad_v), sizes)
         return Gradients._make((*gradients, scratch[..., 1].movedim(0, -1)))

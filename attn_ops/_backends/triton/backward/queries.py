@@ -1,20 +1,22 @@
-"""The gradient of q: a program for each tile of rows, which are packed as in the forward pass."""
+"""The gradient of q: a program for each tile of rows, with GQA packing as in the forward pass."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from attn_ops._backends.triton.arguments import Addresses, Call, Schedule
+from attn_ops._backends.triton.arguments import Addresses, Call
 from attn_ops._backends.triton.backward.arguments import GradientAddresses, Layout
-from attn_ops._backends.triton.backward.shared import distances, statistics, store_rows, weigh
+from attn_ops._backends.triton.backward.rows import distances, statistics, store_rows
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
-from attn_ops._backends.triton.keys import head_offsets, load_block
+from attn_ops._backends.triton.mask import Tile, block_span, hides_any, read_tile, sees
+from attn_ops._backends.triton.paged_kv import head_offsets, load_block
 from attn_ops._backends.triton.results import lse_index, row_pointers
-from attn_ops._backends.triton.runtime import await_predecessor, pointer
-from attn_ops._backends.triton.schedules import find_tile
-from attn_ops._backends.triton.scores import LOG2_E, read_slopes
-from attn_ops._backends.triton.sequences import Sequence, Tile, block_span, read_sequence, read_tile, sees
+from attn_ops._backends.triton.runtime import LOG2_E, kernel, pdl_wait, pointer
+from attn_ops._backends.triton.scheduler import Schedule, find_tile, grid_position
+from attn_ops._backends.triton.score_mod import HeadTerms, modify, read_head_terms, score_factor
+from attn_ops._backends.triton.sequences import Sequence, read_sequence
+from attn_ops._backends.triton.softmax import recompute_weights
 
 FEW_KEYS = tl.constexpr(128)
 
@@ -24,8 +26,8 @@ class Rows(NamedTuple):
 
     q: tl.tensor
     grad_out: tl.tensor
-    level: tl.tensor
-    slopes: tl.tensor
+    lse2: tl.tensor
+    heads: HeadTerms
     hashes: tl.tensor
     column_state: tl.tensor
     k_head: tl.tensor
@@ -35,24 +37,25 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def _weigh_block(
+def _recompute_block(
     at: Addresses, call: Call, sequence: Sequence, tile: Tile, rows: Rows, start: tl.tensor, config: tl.constexpr
 ) -> tuple:
-    """The block's keys, and its weights, their gradients and the soft cap's slope, `[tile, block]` each."""
+    """The block's keys, and its weights, their gradients and the scores' derivative, `[tile, block]` each."""
     keys, number, first, end = start + tl.arange(0, config.block), sequence.number, tile.first, tile.end
     access: tl.constexpr = config.k_access
     k = load_block(at.k, rows.k_head, rows.real_k, call.k, call, number, start, first, end, access, config)
     v = load_block(at.v, rows.v_head, rows.real_v, call.v, call, number, start, first, end, access, config)
     products = tl.dot(rows.q, tl.trans(k), input_precision=config.precision)
     grad_weights = tl.dot(rows.grad_out, tl.trans(v), input_precision=config.precision)
-    bias = rows.slopes[:, None] * distances(sequence, tile.token[:, None], keys[None, :]) if config.alibi else 0.0
-    weights, slope = weigh(products, rows.level[:, None], bias, call, config)
-    if (start < tile.clear_first) | (start + config.block > tile.clear_end):
+    distance = distances(sequence, tile.token[:, None], keys[None, :])
+    scores, derivative = modify(products, call.scale, distance, rows.heads, call.mods, config)
+    weights = recompute_weights(scores, score_factor(call.scale, call.mods, config), rows.lse2[:, None])
+    if hides_any(tile, start, config):
         weights = tl.where(sees(tile, start, config), weights, 0.0)
     if config.dropout:
         keep = kept(call, rows.hashes, absorb(rows.column_state, keys))
         grad_weights = tl.where(keep, grad_weights * call.dropout_gain, 0.0)
-    return k, weights, grad_weights, slope
+    return k, weights, grad_weights, derivative
 
 
 @triton.jit
@@ -68,7 +71,7 @@ def _differentiate_tile(
 ) -> None:
     tile = read_tile(at, call, sequence, kv_head, first_row, config)
     number, token = sequence.number, sequence.q_start + tile.token
-    real = first_row + tl.arange(0, config.tile) < sequence.q_len * call.group
+    real = first_row + tl.arange(0, config.tile) < sequence.q_len * call.group_size
     sighted = tile.row_first < tile.row_end  # other rows may hold anything
     k_dims, v_dims = tl.arange(0, config.k_width), tl.arange(0, config.v_width)
     access: tl.constexpr = config.k_access
@@ -78,19 +81,19 @@ def _differentiate_tile(
     grad_out = tl.load(row_pointers(grad.out, call.out, number, token, tile.head, v_dims, config), real_v[None, :], 0)
     out = tl.load(row_pointers(at.out, call.out, number, token, tile.head, v_dims, config), real_v[None, :], 0)
     index = lse_index(at, call, number, token, tile.head)
-    level = tl.load(pointer(at.lse, tl.float32) + index) * LOG2_E
+    lse2 = tl.load(pointer(at.lse, tl.float32) + index) * LOG2_E
     delta = tl.sum(grad_out.to(tl.float32) * out.to(tl.float32), 1)
 
     k_head = head_offsets(call.k, sequence, kv_head, k_dims, access, config)
     v_head = head_offsets(call.v, sequence, kv_head, v_dims, access, config)
-    slopes = read_slopes(at, call, sequence, tile.head) * -LOG2_E if config.alibi else level
+    heads = read_head_terms(at.mods, call.mods, number, tile.head, config)
     hashes, column_state = tile.token, number
     if config.dropout:
         row_state, column_state = read_seed(at, number)
         hashes = absorb(absorb(row_state, tile.head), tile.token)
     # These two must stay in shared memory. Coaxed into registers, they are overwritten in the loop by ptxas 12.8.
     q, grad_out = q.to(config.operand), grad_out.to(config.operand)
-    rows = Rows(q, grad_out, level, slopes, hashes, column_state, k_head, v_head, real_k, real_v)
+    rows = Rows(q, grad_out, lse2, heads, hashes, column_state, k_head, v_head, real_k, real_v)
     first_block, blocks = block_span(tile.first, tile.end, config)
 
     # Among few keys one often has most of the weight. Its gradient and delta then cancel, and what is left is the
@@ -98,34 +101,34 @@ def _differentiate_tile(
     if config.dtype != tl.float32 and tile.end - tile.first <= FEW_KEYS:
         delta = tl.zeros_like(delta)
         for block in tl.range(first_block, first_block + tl.maximum(blocks, 1), num_stages=1):
-            weighed = _weigh_block(at, call, sequence, tile, rows, block * config.block, config)
-            delta += tl.sum(weighed[1] * weighed[2], 1)
+            recomputed = _recompute_block(at, call, sequence, tile, rows, block * config.block, config)
+            delta += tl.sum(recomputed[1] * recomputed[2], 1)
     delta = tl.where(sighted, delta, 0.0) - tl.load(pointer(grad.lse, tl.float32) + index, grad.lse != 0, 0.0)
     pairs = statistics(at, call, layout, sequence, tile.head, tile.token)
-    tl.store(pairs, level, real)
+    tl.store(pairs, lse2, real)
     tl.store(pairs + 1, delta, real)
 
     grad_q = tl.full((config.tile, config.k_width), 0, tl.float32)
     for block in range(first_block, first_block + blocks):
-        k, weights, grad_weights, slope = _weigh_block(at, call, sequence, tile, rows, block * config.block, config)
-        grad_scores = weights * (grad_weights - delta[:, None]) * slope
+        start = block * config.block
+        k, weights, grad_weights, derivative = _recompute_block(at, call, sequence, tile, rows, start, config)
+        grad_scores = weights * (grad_weights - delta[:, None]) * derivative
         grad_q = tl.dot(grad_scores.to(config.operand), k, grad_q, input_precision=config.precision)
 
     grad_q = tl.where(sighted[:, None], grad_q * call.scale, 0.0)
     store_rows(grad.q, index, call.dim, grad_q.to(config.dtype), real, config)
 
 
-@triton.jit
+@kernel
 def differentiate_queries(
     at: Addresses, grad: GradientAddresses, call: Call, layout: Layout, schedule: Schedule, config: tl.constexpr
 ) -> None:
-    await_predecessor(config)
-    order = tl.program_id(0) // schedule.section
-    kv_head = order // schedule.slots * schedule.section + tl.program_id(0) % schedule.section
-    slot = schedule.slots - 1 - order % schedule.slots  # a causal sequence's last tiles are its longest
+    pdl_wait(config)
+    place, kv_head, _ = grid_position(tl.program_id(0), schedule, 1)
+    place = schedule.places - 1 - place  # a causal sequence's last tiles are its longest
     entry, tile = find_tile(
-        at.cu_seqlens_q, call.cu_seqlens_q, call.max_q_len, call.group, call, schedule, slot, config.tile
+        at.cu_seqlens_q, call.cu_seqlens_q, call.max_q_len, call.group_size, call, schedule, place, config.tile
     )
     sequence = read_sequence(at, call, entry)
-    if tile * config.tile < sequence.q_len * call.group:
+    if tile * config.tile < sequence.q_len * call.group_size:
         _differentiate_tile(at, grad, call, layout, sequence, kv_head, tile * config.tile, config)

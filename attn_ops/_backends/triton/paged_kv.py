@@ -1,4 +1,4 @@
-"""Loading blocks of keys and values: paging, layouts and fp8.
+"""Loading blocks of keys and values: paged addressing, layouts and fp8.
 
 Triton widens a load, and pipelines it, only if it can prove alignment from the arithmetic. That is the purpose of each
 `n // vector * vector` here: the host has checked that it changes nothing.
@@ -53,6 +53,11 @@ def head_offsets(
     chunks = leading // strides.chunk_size
     offsets = chunks.to(tl.int64) * strides.chunk + (leading - chunks * strides.chunk_size).to(tl.int64) * strides.dim
     return ((start + offsets) // vector * vector + dims % access.dims)[None, :]
+
+
+@triton.jit
+def read_scale(address: tl.tensor, stride: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    return tl.load(pointer(address, tl.float32) + kv_head.to(tl.int64) * stride, address != 0, 1.0)
 
 
 @triton.jit

@@ -1,0 +1,187 @@
+"""The two forward kernels. Both run one tile of query rows along one split of its keys, with an online softmax.
+
+They differ in how a program finds its work.
+"""
+
+import triton
+import triton.language as tl
+
+from attn_ops._backends.triton.arguments import Addresses, Call
+from attn_ops._backends.triton.combine import clear_header, store_header, store_partial
+from attn_ops._backends.triton.dropout import absorb, kept, read_seed
+from attn_ops._backends.triton.mask import Tile, block_span, hides_any, live_blocks, read_tile, sees
+from attn_ops._backends.triton.paged_kv import head_offsets, load_block, read_pages, read_scale
+from attn_ops._backends.triton.results import row_pointers, store_result
+from attn_ops._backends.triton.runtime import LOG2_E, kernel, pdl_wait
+from attn_ops._backends.triton.scheduler import (
+    Schedule,
+    Split,
+    find_in_stream,
+    find_tile,
+    grid_position,
+    stream_costs,
+    stream_range,
+    tile_count,
+)
+from attn_ops._backends.triton.score_mod import anchor_rows, modify, read_head_terms, score_factor
+from attn_ops._backends.triton.sequences import Sequence, read_sequence
+from attn_ops._backends.triton.softmax import Partial, online_softmax
+
+
+@triton.jit
+def _load_queries(
+    at: Addresses, call: Call, sequence: Sequence, tile: Tile, dims: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    pointers = row_pointers(at.q, call.q, sequence.number, sequence.q_start + tile.token, tile.head, dims, config)
+    q = tl.load(pointers, (dims < call.dim // config.row_vector * config.row_vector)[None, :], 0)
+    return q.to(config.operand)
+
+
+@triton.jit
+def _accumulate(
+    at: Addresses,
+    call: Call,
+    sequence: Sequence,
+    tile: Tile,
+    kv_head: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    config: tl.constexpr,
+) -> Partial:
+    """Over the keys in [first, end). They are cut from the tile's keys at the edges of blocks only."""
+    first_block, blocks = block_span(first, end, config)
+    pages = read_pages(at, call, sequence, first_block, config)
+    scale = call.scale
+    if config.fp8 != "":
+        scale *= read_scale(at.k_scale, call.k_scale_head, kv_head)
+    factor = score_factor(scale, call.mods, config)
+    unit = tl.where(factor == 0, 1.0, tl.abs(factor))
+    sign = tl.where(factor == 0, 0.0, tl.where(factor < 0, -1.0, 1.0))
+    heads = read_head_terms(at.mods, call.mods, sequence.number, tile.head, config)
+    anchor, offset = anchor_rows(sequence.position, tile.token, tile.row_first, tile.row_end, heads, config)
+
+    k_access: tl.constexpr = config.k_access
+    v_access: tl.constexpr = config.v_access
+    k_dim, v_dim = call.dim // k_access.dims * k_access.dims, call.v_dim // v_access.dims * v_access.dims
+    k_dims, v_dims = tl.arange(0, config.k_width), tl.arange(0, config.v_width)
+    q = _load_queries(at, call, sequence, tile, k_dims, config)
+    k_head = head_offsets(call.k, sequence, kv_head, k_dims, k_access, config)
+    v_head = head_offsets(call.v, sequence, kv_head, v_dims, v_access, config)
+    if config.k_tail > 0:
+        tail_dims = config.k_width + tl.arange(0, config.k_tail)
+        q_tail = _load_queries(at, call, sequence, tile, tail_dims, config)
+        k_tail = head_offsets(call.k, sequence, kv_head, tail_dims, k_access, config)
+    if config.dropout:
+        row_state, column_state = read_seed(at, sequence.number)
+        row_hashes = absorb(absorb(row_state, tile.head), tile.token)
+
+    unit2 = unit * LOG2_E
+    row_max = tl.full((config.tile,), float("-inf"), tl.float32)
+    row_sum = tl.full((config.tile,), 0, tl.float32)
+    out = tl.full((config.tile, config.v_width), 0, tl.float32)
+    for block in range(first_block, first_block + blocks):
+        start = block * config.block
+        k = load_block(at.k, k_head, k_dims < k_dim, call.k, call, pages, start, first, end, k_access, config)
+        products = tl.dot(q, tl.trans(k), input_precision=config.precision)
+        if config.k_tail > 0:
+            tail = load_block(at.k, k_tail, tail_dims < k_dim, call.k, call, pages, start, first, end, k_access, config)
+            products = tl.dot(q_tail, tl.trans(tail), products, input_precision=config.precision)
+        distance = (start - anchor).to(tl.float32)[:, None] + tl.arange(0, config.block).to(tl.float32)[None, :]
+        scores = modify(products, scale, distance, heads, call.mods, config)[0]
+        # The rare scale that is not positive takes the mask's detour.
+        if hides_any(tile, start, config) | (sign != 1):
+            scores = tl.where(sees(tile, start, config), scores * sign, float("-inf"))
+
+        weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, unit2)
+        if config.dropout:
+            column_hashes = absorb(column_state, start + tl.arange(0, config.block))
+            weights = tl.where(kept(call, row_hashes, column_hashes), weights, 0.0)
+
+        v = load_block(at.v, v_head, v_dims < v_dim, call.v, call, pages, start, first, end, v_access, config)
+        out = tl.dot(weights.to(config.operand), v, out * rescale[:, None], input_precision=config.precision)
+        # Read an iteration ahead: a table read in the same one would take half of the pipeline's stages.
+        pages = read_pages(at, call, sequence, block + 1, config)
+
+    if config.fp8 != "":
+        out *= read_scale(at.v_scale, call.v_scale_head, kv_head)
+    if config.dropout:
+        out *= call.dropout_gain
+    return Partial(out, row_max * unit, row_sum, offset)
+
+
+@triton.jit
+def _attend_split(
+    at: Addresses,
+    call: Call,
+    schedule: Schedule,
+    sequence: Sequence,
+    first_row: tl.tensor,
+    first_block: tl.tensor,
+    blocks: tl.tensor,
+    split: Split,
+    config: tl.constexpr,
+) -> None:
+    """Stores the tile's result if this is its only split, and otherwise leaves a partial in the scratch."""
+    tile = read_tile(at, call, sequence, split.kv_head, first_row, config)
+    first = tl.maximum(tile.first, first_block * config.block)
+    end = tl.minimum(tile.end, (first_block + blocks) * config.block)
+    partial = _accumulate(at, call, sequence, tile, split.kv_head, first, end, config)
+
+    rows = tl.minimum(sequence.q_len * call.group_size - first_row, config.tile)
+    real = tl.arange(0, config.tile) < rows
+    if split.splits == 1:
+        store_result(at, call, partial, sequence.number, sequence.q_start + tile.token, tile.head, real, config)
+    else:
+        store_partial(at, call, schedule, partial, split, real, config)
+        if split.number == 0:
+            store_header(at, call, split, sequence.number, sequence.q_start * call.group_size + first_row, rows)
+
+
+@kernel
+def attend_tiles(at: Addresses, call: Call, schedule: Schedule, config: tl.constexpr) -> None:
+    """A program for each split of each tile. A tile's splits follow from its own sequence alone."""
+    pdl_wait(config)
+    most_splits = schedule.later_splits + 1
+    place, kv_head, number = grid_position(tl.program_id(0), schedule, most_splits)
+    place = schedule.places - 1 - place  # a causal sequence's last tiles are its longest
+    if (most_splits > 1) & (number == 0):
+        clear_header(at, call, place, kv_head)
+
+    entry, tile = find_tile(
+        at.cu_seqlens_q, call.cu_seqlens_q, call.max_q_len, call.group_size, call, schedule, place, config.tile
+    )
+    sequence = read_sequence(at, call, entry)
+    first_block, blocks = live_blocks(sequence, config)
+    # The square root balances the time of one split against the cost of combining them all.
+    count = tl.maximum(tl.minimum(tl.sqrt_rn(blocks.to(tl.float32)).to(tl.int32), most_splits), 1)
+    if (tile < tile_count(call, schedule, sequence, config)) & (number < count):
+        size = (blocks + count - 1) // count
+        split = Split(place, kv_head, number, count)
+        _attend_split(
+            at, call, schedule, sequence, tile * config.tile, first_block + number * size, size, split, config
+        )
+
+
+@kernel
+def attend_stream_k(at: Addresses, call: Call, schedule: Schedule, config: tl.constexpr) -> None:
+    """A program for each stream-K range and KV head."""
+    pdl_wait(config)
+    place, kv_head = tl.program_id(0) // call.kv_heads, tl.program_id(0) % call.kv_heads
+    clear_header(at, call, place, kv_head)
+    point, stop, size = stream_range(at, call, schedule, place, config)
+    if point < stop:
+        entry, before = find_in_stream(at, call, schedule, point, config)
+        while point < stop:
+            sequence = read_sequence(at, call, entry)
+            each, cost = stream_costs(call, schedule, sequence, config)
+            tile = (point - before) // each
+            tile_start = before + tile * each
+            split_stop = tl.minimum(tile_start + each, stop)
+            if tile_count(call, schedule, sequence, config) > 0:
+                first = tile_start // size
+                split = Split(first, kv_head, place - first, (tile_start + each - 1) // size - first + 1)
+                block, blocks = live_blocks(sequence, config)[0] + point - tile_start, split_stop - point
+                _attend_split(at, call, schedule, sequence, tile * config.tile, block, blocks, split, config)
+            point = split_stop
+            if point == before + cost:
+                entry, before = entry + 1, point
