@@ -2,11 +2,18 @@
 
 python examples/llama.py                                        a small random model, checked against SDPA
 python examples/llama.py HuggingFaceTB/SmolLM2-135M-Instruct    a Hugging Face Llama, by name or folder
+
+A Hugging Face model needs the `example` extra: pip install '.[example]'. On a CPU, torch.compile takes minutes on such
+a model, and needs a C++ compiler. --eager skips it.
 """
 
 import argparse
 import copy
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from threading import Event, Thread
 
 import torch
 from llama_model import Config, Llama, find_model, load_llama, random_llama
@@ -58,7 +65,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--backend", choices=["auto", "cuda", "triton", "torch"], default="auto")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="bfloat16 on a GPU, else float32")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cuda", "cpu"])
-    parser.add_argument("--eager", action="store_true", help="skip torch.compile, which is slow on a deep model")
+    parser.add_argument("--eager", action="store_true", help="skip torch.compile: starts at once, and decodes slower")
     arguments = parser.parse_args(argv)
     if min(arguments.tokens, arguments.batch, arguments.chunk) < 1:
         parser.error("--tokens, --batch and --chunk must be at least 1")
@@ -68,11 +75,31 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
+@contextmanager
+def progress(message: str) -> Iterator[None]:
+    """A dot every two seconds, since torch.compile says nothing until it is done."""
+    start, done = time.perf_counter(), Event()
+
+    def print_dots() -> None:
+        while not done.wait(2):
+            print(".", end="", flush=True)
+
+    print(message, end=" ...", flush=True)
+    (thread := Thread(target=print_dots)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        print(f" {time.perf_counter() - start:.0f} s", flush=True)
+
+
 def start_server(model: Llama, requests: list[Request], arguments: argparse.Namespace) -> Server:
     lengths = [len(request.prompt) for request in requests]
     print(f"Prompts of {lengths} tokens, {arguments.dtype} on {model.device}, backend {arguments.backend}.", flush=True)
     max_length = max(lengths) + arguments.tokens
-    server = Server(model, max_length, arguments.batch, arguments.chunk, arguments.backend, arguments.eager)
+    with nullcontext() if arguments.eager else progress("Compiling the decode step (--eager skips this)"):
+        server = Server(model, max_length, arguments.batch, arguments.chunk, arguments.backend, arguments.eager)
     if model.device == "cuda":
         compile_kernels(server.cache, heads=model.config.heads, backend=arguments.backend)
     server.waiting.extend(requests)
