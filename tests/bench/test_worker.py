@@ -53,7 +53,7 @@ def between_contenders(work, watch):
     work()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def worker():
     with closing(Worker(probe, timeout=60)) as worker:
         yield worker
@@ -84,10 +84,10 @@ def test_a_lost_process_names_its_culprit_and_is_replaced(worker, function, work
     assert worker.call(contest, probe) == "finished"
 
 
-def test_a_process_that_hangs_is_ended(worker):
-    stuck, worker.timeout = worker.process, 0.5
-    with pytest.raises(Failure, match=r"No answer in 0\.5 s"):
+def test_a_process_that_hangs_is_ended(worker, monkeypatch):
+    stuck = worker.process
+    with monkeypatch.context() as patch, pytest.raises(Failure, match=r"No answer in 0\.2 s"):
+        patch.setattr(worker, "timeout", 0.2)
         worker.call(contest, hang)
     assert not stuck.is_alive()
-    worker.timeout = 60
     assert worker.call(contest, probe) == "finished"

@@ -55,6 +55,7 @@ def test_runs_as_a_script(tmp_path):
     assert child.returncode == 0, child.stdout + child.stderr
     assert "The logits match SDPA's" in child.stdout
     assert ("(eager, from CUDA graphs)" if on_gpu else "(compiled)") in child.stdout
+    assert ("Compiling the decode step (--eager skips this)" in child.stdout) != on_gpu
 
 
 def test_batches_continuously_in_chunks_and_streams(monkeypatch):
@@ -92,10 +93,10 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers(transformers):
     requests = generate(load_llama(folder, "cpu", torch.float32), prompts, 32, batch=3, chunk=16)
 
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    reference.generation_config.eos_token_id = None  # all 32 tokens, wherever the text ends
-    for request in requests:
-        theirs = reference.generate(torch.tensor([request.prompt]), max_new_tokens=32, do_sample=False)
-        assert request.prompt + request.answer == theirs[0].tolist()
+    reference.requires_grad_(False)
+    for request in requests:  # an answer is the greedy one if each of its tokens is the likeliest after those before it
+        logits = reference(torch.tensor([request.prompt + request.answer[:-1]]), logits_to_keep=32).logits
+        assert request.answer == logits[0].argmax(-1).tolist()
 
 
 def test_answers_a_chat_prompt(transformers, capsys):
