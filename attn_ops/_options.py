@@ -93,7 +93,7 @@ def backend_name(name: str, value: str, p: object = None) -> None:
         raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(BACKEND_NAMES)}")
 
 
-# A sharding gives the dimensions of a value that follow the sequences and the heads, when DTensors split those.
+# A sharding gives the dimensions of a value that follow the sequences and the heads; see _axes.py.
 
 
 def _whole(value: Any) -> dict[str, int]:
@@ -117,7 +117,7 @@ class Option(NamedTuple):
     default: Any
     ops: tuple[str, ...]
     check: Callable[[str, Any, Any], None] | None = None  # of any value but None
-    sharding: Callable[[Any], dict[str, int]] | None = None  # without one, DTensors refuse the option
+    sharding: Callable[[Any], dict[str, int]] | None = None  # without one, DTensors refuse it and vmap loops
 
     def is_used(self, value: Any) -> bool:
         return value is not None and (self.default is None or value != self.default)

@@ -7,7 +7,7 @@ looked up when they are used, so only the feature that needs one raises.
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from functools import partial
+from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -174,6 +174,60 @@ def checkpoint_storage(mode: Any) -> dict:
 
 def current_backward_id() -> int:
     return _backward_id()()
+
+
+# torch.func. Its public hooks serve an autograd.Function that is called before the dispatcher, and not from a kernel.
+
+_FUNC_GRAD, _VMAP = "torch.func.grad and vjp", "torch.vmap"
+
+_transforms_are_active = _optional("torch._C:_are_functorch_transforms_active", lambda: False)
+_single_level_base = _needed("torch.autograd.function:_SingleLevelFunction", _FUNC_GRAD)
+_allow_single_level = _needed("torch._functorch.utils:enable_single_level_autograd_function", _FUNC_GRAD)
+_set_forward_ad = _needed("torch.autograd.forward_ad:_set_fwd_grad_enabled", _FUNC_GRAD)
+_interpreter = _needed("torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter", _VMAP)
+_vmap_helper = _needed("torch._functorch.autograd_function:custom_function_call_vmap_helper", _VMAP)
+_add_batch_dim = _needed("torch:_C._functorch._add_batch_dim", _VMAP)
+
+
+@cache
+def _rebased(function: Any, base: type) -> Any:
+    return type(function.__name__, (base,), {name: vars(function)[name] for name in ("forward", "backward")})
+
+
+def apply_function(function: Any, call: Callable, *inputs: Any) -> Any:
+    """`function.apply(call, *inputs)` in an autograd kernel, where `forward` redispatches through `call`.
+
+    Under torch.func the kernel runs once for each level, and must record on that level alone.
+    """
+    if not _transforms_are_active():
+        return function.apply(call, *inputs)
+
+    def call_outer_levels(*args: Any) -> Any:
+        with torch.enable_grad(), _set_forward_ad()(True):  # `apply` turned both off
+            return call(*args)
+
+    with _allow_single_level()():
+        return _rebased(function, _single_level_base()).apply(call_outer_levels, *inputs)
+
+
+def current_vmap() -> tuple[int, str]:
+    """The number of samples, and `randomness`."""
+    interpreter = _interpreter()()
+    return interpreter.batch_size(), interpreter.randomness()
+
+
+def as_samples(t: Tensor) -> Tensor:
+    """Maps the current vmap over dimension 0."""
+    return _add_batch_dim()(t, 0, _interpreter()().level())
+
+
+def call_vmap_rule(op: Callable, rule: Callable, arguments: dict[str, Any]) -> tuple[Tensor, ...]:
+    """`rule(samples, dims, unwrapped arguments)` gives results that have the samples in dimension 0."""
+
+    def with_out_dims(info: Any, dims: tuple, unwrapped: dict[str, Any]) -> tuple:
+        return tuple(rule(info.batch_size, dims[0], unwrapped)), 0
+
+    return _vmap_helper()(_interpreter()(), with_out_dims, lambda unmapped: op(**unmapped), arguments)
 
 
 # Serving and integrations

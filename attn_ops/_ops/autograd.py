@@ -15,7 +15,7 @@ from attn_ops._ops.functional import REAL_KERNELS, register_kernels
 from attn_ops._ops.schemas import LIBRARY
 from attn_ops._ops.seeds import seeded
 from attn_ops._problem import paged_problem
-from attn_ops._torch_private import any_requires_grad, below_autograd, forward_ad_level
+from attn_ops._torch_private import any_requires_grad, apply_function, below_autograd, forward_ad_level
 
 # The keys of plain tensors with no mode active: nothing lies between autograd and the real kernel.
 _PLAIN_KEYSETS = {
@@ -125,7 +125,7 @@ def _register_without_gradient(name: str, reason: str) -> None:
 
     def recorded(keyset: torch.DispatchKeySet, args: tuple, options: dict) -> Any:
         inputs = [t for t in (*args, *options.values()) if isinstance(t, Tensor) and t.requires_grad]
-        return _WithoutGradient.apply(lambda: call(keyset, args, options), reason, *inputs)
+        return apply_function(_WithoutGradient, lambda: call(keyset, args, options), reason, *inputs)
 
     _register(name, recorded)
 
@@ -136,11 +136,11 @@ def _register_with_gradients() -> None:
     def with_lse(keyset: torch.DispatchKeySet, args: tuple, options: dict) -> Any:
         options = seeded(args[0], options, under_a_mode=keyset.raw_repr() not in _PLAIN_KEYSETS)
         inputs = (*args, None, None)[:5]  # the dispatcher drops trailing defaults
-        return _Prefill.apply(partial(prefill, keyset), tuple(options), *inputs, *options.values())
+        return apply_function(_Prefill, partial(prefill, keyset), tuple(options), *inputs, *options.values())
 
     _register("prefill_with_lse", with_lse)
     _register("prefill", lambda *call: with_lse(*call)[0])
-    _register("merge", lambda keyset, args, options: _Merge.apply(partial(merge, keyset), *args))
+    _register("merge", lambda keyset, args, options: apply_function(_Merge, partial(merge, keyset), *args))
 
 
 def _register_paged_into() -> None:

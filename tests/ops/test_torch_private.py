@@ -148,6 +148,13 @@ def test_without_a_name_dropout_is_refused_in_a_selective_checkpoint(monkeypatch
     attn_ops.prefill(q, q, q, dropout_p=0.5).sum().backward()
 
 
+@pytest.mark.parametrize("path", names_for("torch.func") + names_for("torch.vmap"))
+def test_without_a_name_per_sample_gradients_are_refused(monkeypatch, path):
+    gradient = torch.func.grad(lambda q: attn_ops.prefill(q, q, q, dropout_p=0.5).sum())
+    with pytest.raises(RuntimeError, match=lose(monkeypatch, path)):
+        torch.vmap(gradient, randomness="different")(torch.ones(2, 1, 4, 1, 8))
+
+
 def test_serving_says_which_name_it_lacks(monkeypatch):
     sizes = dict.fromkeys(("layers", "kv_heads", "head_size", "pages", "max_sequences", "max_length"), 1)
     with pytest.warns(UserWarning, match=lose(monkeypatch, *names_for("reduce-overhead"))):

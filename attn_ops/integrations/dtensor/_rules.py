@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from attn_ops._axes import axes_of
 from attn_ops._ops.schemas import ARGUMENT_TYPES
 from attn_ops._options import OPTIONS
 from attn_ops.integrations.dtensor._split import Axes, Split
 
-_BY_SEQUENCE = ("block_table", "seq_lens", "slots")
 _KEYS = ("k", "v", "k_cache", "v_cache")
 
 
@@ -20,23 +20,9 @@ def _by_name(op: Any, args: tuple, options: dict) -> dict[str, Any]:
     return dict(zip(ARGUMENT_TYPES[op.name().removeprefix("attn::")], args, strict=False)) | options
 
 
-def _axes(name: str, t: Tensor) -> dict[str, int]:
-    if name in _BY_SEQUENCE:
-        return {"batch": 0}
-    if name in ("k_cache", "v_cache"):
-        return {"batch": 0, "heads": 2}
-    if name in ("q", "k", "v", "out", "grad_out"):
-        return {"batch": 0, "heads": t.ndim - 2}
-    if name in ("lse", "grad_lse"):
-        return {"batch": 0, "heads": t.ndim - 1}
-    if name in OPTIONS and (sharding := OPTIONS[name].sharding):
-        return sharding(t)
-    return {}
-
-
 def _axes_in_call(name: str, arguments: dict[str, Any]) -> Axes:
     t = arguments[name]
-    axes = _axes(name, t)
+    axes = axes_of(name, t)
     if any(axis < 0 or axis >= t.ndim for axis in axes.values()):
         raise ValueError(f"{name} has shape {list(t.shape)}, which is too few dimensions")
     if name in _KEYS and t.shape[axes["heads"]] == 1:  # every rank needs the only KV head
@@ -77,7 +63,7 @@ def _attend(cls: type, op: Any, types: Any, args: tuple, options: dict) -> Any:
         raise ValueError("one of k_cache and v_cache has its pages sharded, but both or neither must")
     if "block_table" in arguments and _is_cut(arguments["k_cache"], 0):
         local["block_table"] = _renumber(local["block_table"], split, local["k_cache"].shape[0])
-    results, axes = op(**local), _axes("q", local["q"])  # out and lse have their heads where q does
+    results, axes = op(**local), axes_of("q", local["q"])  # out and lse have their heads where q does
     if isinstance(results, tuple):
         return tuple(split.wrap(t, axes) for t in results)
     return None if results is None else split.wrap(results, axes)
