@@ -1,1 +1,1 @@
-"""The ops inside other libraries. Import the one you want: `transformers` or `dtensor`."""
+"""The ops inside other libraries. Import the one you want: `transformers`, `dtensor` or `ring`."""

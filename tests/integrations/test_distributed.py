@@ -1,25 +1,17 @@
-"""DTensor rules and the guide's recipe, on two gloo processes that talk over loopback.
+"""DTensor rules and the guide's recipe, on two gloo processes. Every check compares with the unsharded op."""
 
-The pair starts once, runs each function in CHECKS, and reports on each. Every check compares with the unsharded op.
-"""
-
-import json
-import sys
-import traceback
-from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
-from functools import cache, partial
-from pathlib import Path
+from functools import cache
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.backends import run_python
+from support.ranks import HAS_GLOO, Checks, assert_checks_pass
 from support.snippets import run_snippets
 
 import attn_ops
 
-if not (dist.is_available() and dist.is_gloo_available()):
+if not HAS_GLOO:
     pytest.skip("PyTorch was built without gloo", allow_module_level=True)
 
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
@@ -28,21 +20,13 @@ from torch.distributed.tensor.debug import CommDebugMode
 from attn_ops.integrations.dtensor import register
 
 B, S, H, HK, D, PAGE = 4, 6, 8, 4, 8, 4
-CHECKS = {}
-
-
-def check(*cases):
-    def add(function):
-        for case in cases or [None]:
-            arguments = () if case is None else (case,)
-            CHECKS["-".join([function.__name__, *arguments])] = partial(function, *arguments)
-        return function
-
-    return add
+CHECKS = Checks()
+check = CHECKS.add
 
 
 @cache
 def mesh(*shape):
+    register()
     return init_device_mesh("cpu", shape or (2,))
 
 
@@ -232,33 +216,8 @@ def guide():
     torch.testing.assert_close(out, attn_ops.prefill(q[:, 2:], k, v, **options))
 
 
-def run_rank(rank, folder):
-    store = (Path(folder) / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=30), world_size=2, rank=int(rank))
-    register()
-    failures = {}
-    for name, function in CHECKS.items():
-        torch.manual_seed(0)
-        try:
-            function()
-            failures[name] = ""
-        except (Exception, pytest.fail.Exception):
-            failures[name] = traceback.format_exc()
-    (Path(folder) / rank).write_text(json.dumps(failures))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
 def test_checks_pass_on_two_ranks(tmp_path):
-    """One test, so that parallel test workers don't each start a pair."""
-    program = "import sys, test_distributed; test_distributed.run_rank(*sys.argv[1:])"
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda rank: run_python(program, rank, str(tmp_path), **environment), "01"))
-    reports = [json.loads((tmp_path / rank).read_text()) for rank in "01"]
-    failures = [f"{name}: {failure}" for name in CHECKS if (failure := reports[0][name] or reports[1][name])]
-    assert not failures, "\n".join(failures)
+    assert_checks_pass(__file__, 2, tmp_path)
 
 
 def test_importing_the_package_loads_no_integration():
