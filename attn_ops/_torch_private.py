@@ -235,6 +235,27 @@ def call_vmap_rule(op: Callable, rule: Callable, arguments: dict[str, Any]) -> t
 # PyTorch has no public pytree, and this one knows the containers that other libraries register.
 pytree = _needed("torch.utils._pytree", "DecodeGraphs")
 
+_dispatch_mode = _needed("torch.utils._python_dispatch:TorchDispatchMode", "DecodeGraphs")
+_ignore_compile = _needed("torch.utils._python_dispatch:TorchDispatchMode.ignore_compile_internals", "DecodeGraphs")
+
+
+def intercepting_ops(run_op: Callable[[Any, tuple, dict], Any]) -> AbstractContextManager:
+    """Inside, `run_op(op, args, options)` runs each op. No public mode sees the ops that compiled code calls."""
+    _ignore_compile()
+
+    class Mode(_dispatch_mode()):  # type: ignore[misc]
+        supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), options: dict | None = None) -> Any:
+            return run_op(op, args, options or {})
+
+    return Mode()
+
+
 _mark_static_address = _needed("torch._dynamo:mark_static_address", 'CUDA graphs in mode="reduce-overhead"')
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn_ops._torch_private import pytree
 from attn_ops.serving._cache import PagedKVCache
+from attn_ops.serving._padding import PaddedCall
 from attn_ops.serving._step import Step
 
 Result = TypeVar("Result")
@@ -51,7 +52,8 @@ class DecodeGraphs(Generic[Result]):
     a tensor, or a tuple, list or dict of them, with a row for each sequence. No gradients are recorded.
 
     A decode step is padded to the next size and replayed, or without a GPU padded and passed to `function`. Any other
-    step, and a batch past the largest size, goes to `function` as it is. Capture and padding touch no page.
+    step, and a batch past the largest size, goes to `function` as it is. Capture and padding write no page
+    of any cache.
     """
 
     def __init__(
@@ -79,7 +81,8 @@ class DecodeGraphs(Generic[Result]):
         recorder = _Recorder(cache._device) if cache._device.type == "cuda" else None
         with torch.no_grad(), cache._buffers.idle():
             for size in reversed(sizes):  # smaller graphs then fit in the memory of the largest
-                call = partial(function, cache._buffers.view(size, size, False), *(t[:size] for t in self._inputs))
+                step = cache._buffers.view(size, size, False)
+                call = PaddedCall(partial(function, step, *(t[:size] for t in self._inputs)), [step.slots])
                 _check_result(call(), size)  # this compiles what a capture could not
                 self._runs[size] = recorder.record(call) if recorder else call
 

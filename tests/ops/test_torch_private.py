@@ -155,9 +155,10 @@ def test_without_a_name_per_sample_gradients_are_refused(monkeypatch, path):
         torch.vmap(gradient, randomness="different")(torch.ones(2, 1, 4, 1, 8))
 
 
-def test_serving_says_which_name_it_lacks(monkeypatch):
+@pytest.mark.parametrize("path", names_for("DecodeGraphs"))
+def test_serving_says_which_name_it_lacks(monkeypatch, path):
     sizes = dict.fromkeys(("layers", "kv_heads", "head_size", "pages", "max_sequences", "max_length"), 1)
     with pytest.warns(UserWarning, match=lose(monkeypatch, *names_for("reduce-overhead"))):
         cache = PagedKVCache(**sizes, dtype=torch.float32, device="cpu")
-    with pytest.raises(RuntimeError, match=lose(monkeypatch, *names_for("DecodeGraphs"))):
+    with pytest.raises(RuntimeError, match=lose(monkeypatch, path)):
         DecodeGraphs(lambda step: step.seq_lens, cache, [], batch_sizes=[1])

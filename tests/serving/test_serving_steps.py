@@ -102,6 +102,47 @@ def test_preparing_leaves_live_pages_and_a_pending_step_alone(device, prepare):
     twins.decode(prepare_and_run)
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.each_torch)])
+def test_padding_writes_no_page_of_a_second_cache(device, compiled):
+    """Its slots come as an input, beside tokens for which -1 would be an error."""
+    cache, rows = new_cache(device, layers=1), inputs(9, device)[:, :1]
+    other = torch.ones(2, 2, 16, 1, HEAD_SIZE, dtype=DTYPE, device=device)
+    expected, sequences = other.clone(), [cache.add() for _ in range(4)]
+
+    def function(step, tokens, slots):
+        x = torch.nn.functional.embedding(tokens, rows[:, 0])[:, None]
+        attn_ops.write_cache(x, x, *cache.layers[0], step.slots)
+        attn_ops.write_cache(x, x, *other, slots)
+        return x
+
+    torch.compiler.reset()
+    counters.clear()
+    function = torch.compile(function, fullgraph=True) if compiled else function
+    graphs = DecodeGraphs(function, cache, [torch.zeros(1, dtype=torch.int64)] * 2, batch_sizes=[4])
+    assert torch.equal(other, expected)
+    for tokens, slots in (([1], [5]), ([2, 3, 4, 5], [6, 7, 8, 9]), ([6, 7], [8, 20]), ([8], [0])):
+        step = cache.extend(dict.fromkeys(sequences[: len(tokens)], 1))
+        graphs(step, *torch.tensor([tokens, slots], device=device))
+        expected.flatten(1, 2)[:, slots] = rows[tokens]
+        assert torch.equal(other, expected)
+    assert counters["stats"]["unique_graphs"] == compiled
+
+
+def test_slots_that_are_not_one_for_each_row_must_leave_out_the_padding_themselves():
+    cache, other, example = new_cache("cpu"), torch.zeros(1, 8, 1, 1), torch.zeros(1, 2, dtype=torch.int32)
+
+    def function(step, slots, masked):
+        slots = slots.masked_fill(step.slots[:, None] < 0, -1) if masked else slots
+        attn_ops.write_cache(torch.ones(slots.numel(), 1, 1), None, other, None, slots.flatten())
+        return slots
+
+    with pytest.raises(ValueError, match=r"slots of shape \[6\] in a step of 3 rows"):
+        DecodeGraphs(partial(function, masked=False), cache, [example], batch_sizes=[3])
+    graphs = DecodeGraphs(partial(function, masked=True), cache, [example], batch_sizes=[3])
+    graphs(cache.extend({cache.add(): 1}), torch.tensor([[2, 5]], dtype=torch.int32))
+    assert other.flatten().nonzero().flatten().tolist() == [2, 5]
+
+
 def test_what_is_made_in_inference_mode_works_outside_it():
     with torch.inference_mode():
         cache = new_cache("cpu")
