@@ -2,8 +2,10 @@
 
 from array import array
 from collections.abc import Mapping
-from itertools import count
+from copy import deepcopy
+from itertools import chain
 from operator import index
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,21 +54,43 @@ class PagedKVCache:
         if pages * page_size > MOST_SLOTS:
             raise ValueError(f"pages x page_size is {pages * page_size}, but the limit is 2**31")
 
-        def new_cache(size: int) -> Tensor:
-            # A storage of its own is safe to compile, and the mark lets mode="reduce-overhead" write to it.
-            cache = torch.zeros(pages, page_size, kv_heads, size, dtype=dtype, device=device)
-            mark_static_address(cache)
-            return cache
+        def new_cache(size: int) -> Tensor:  # a storage of its own is safe to compile
+            return torch.zeros(pages, page_size, kv_heads, size, dtype=dtype, device=device)
 
-        with torch.inference_mode(False):  # tensors made in that mode could not be written outside it
-            self.layers = tuple((new_cache(head_size), new_cache(v_head_size)) for _ in range(layers))
-            self._device = self.layers[0][0].device
-            self._buffers = StepBuffers(max_sequences, max_length, page_size, max_step_tokens, self._device)
         self._max_sequences, self._max_length, self._max_step_tokens = max_sequences, max_length, max_step_tokens
         self._pool = PagePool(pages, page_size)
         self._sequences: dict[int, Sequence] = {}
         self._free_rows = list(range(max_sequences))
-        self._numbers = count()
+        self._added = 0
+        with torch.inference_mode(False):  # tensors made in that mode could not be written outside it
+            self._attach([(new_cache(head_size), new_cache(v_head_size)) for _ in range(layers)])
+
+    def _attach(self, stored: list[tuple[Tensor, ...]]) -> None:
+        """Takes each layer's tensors, and makes the step's buffers beside them."""
+        for t in chain(*stored):
+            mark_static_address(t)
+        self.layers = tuple((k_cache, v_cache) for k_cache, v_cache in stored)
+        self._device = stored[0][0].device
+        sizes = self._max_sequences, self._max_length, self._pool.page_size, self._max_step_tokens
+        self._buffers = StepBuffers(*sizes, self._device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the step's buffers, which are views that pickle would separate. It also cannot load fp8."""
+        state = {name: value for name, value in vars(self).items() if name not in ("_buffers", "_device")}
+        state["layers"] = [tuple(t.view(torch.uint8) if t.itemsize == 1 else t for t in ts) for ts in self.layers]
+        return state | {"_dtype": self.layers[0][0].dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored, dtype = state.pop("layers"), state.pop("_dtype")
+        vars(self).update(state)
+        for sequence in self._sequences.values():
+            sequence.uploaded = 0
+        with torch.inference_mode(False):
+            self._attach([tuple(t if t.dtype == dtype else t.view(dtype) for t in ts) for ts in stored])
+
+    def __copy__(self) -> "PagedKVCache":
+        """Deep too: two caches cannot hand out the same pages."""
+        return deepcopy(self)
 
     @property
     def free_pages(self) -> int:
@@ -79,7 +103,7 @@ class PagedKVCache:
         """Start an empty sequence. Returns its number, which is never used again."""
         if not self._free_rows:
             raise RuntimeError(f"the cache already has max_sequences = {self._max_sequences}; free one first")
-        sequence = next(self._numbers)
+        sequence, self._added = self._added, self._added + 1
         self._sequences[sequence] = Sequence(self._free_rows.pop(), [])
         return sequence
 
@@ -137,3 +161,6 @@ class PagedKVCache:
             for cache in layer:
                 stored = cache.view(torch.uint8)  # not every device can index fp8
                 stored[targets] = stored[sources]
+
+
+torch.serialization.add_safe_globals([PagedKVCache, PagePool, Sequence])

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -96,6 +96,9 @@ class DecodeGraphs(Generic[Result]):
             for buffer, given in zip(self._inputs, inputs, strict=True):
                 buffer[:batch].copy_(given)
             return self._tree_map(lambda t: t[:batch].clone(), self._runs[size]())
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("DecodeGraphs cannot be copied, as it would still write the old cache. Make one for the new")
 
     def _check_arguments(self, step: Step, inputs: tuple[Tensor, ...]) -> None:
         """A graph reads the buffers that it was captured with, and `copy_` would cast or broadcast in silence."""

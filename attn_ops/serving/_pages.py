@@ -21,7 +21,17 @@ class PagePool:
         self.page_size = page_size
         self.free = list(reversed(range(pages)))
         self.holders = [0] * pages
-        self._slots = array("i", range(pages * page_size))  # a slice of it is a run of slots, with no loop in Python
+        self._count_slots()
+
+    def _count_slots(self) -> None:
+        self._slots = array("i", range(len(self.holders) * self.page_size))  # sliced for runs, with no loop in Python
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_slots"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._count_slots()
 
     def _take(self) -> int:
         page = self.free.pop()

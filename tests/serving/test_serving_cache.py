@@ -1,5 +1,8 @@
 """PagedKVCache against a model that keeps each sequence as a plain list."""
 
+import copy
+import io
+import pickle
 from collections import Counter
 
 import pytest
@@ -24,16 +27,31 @@ def contents(step):
     return {name: None if t is None else t.tolist() for name, t in vars(step).items()}
 
 
+def saved_and_loaded(cache, **options):
+    torch.save(cache, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True, **options)
+
+
+def pickled(cache):
+    return pickle.loads(pickle.dumps(cache))
+
+
+COPIERS = [pickled, copy.deepcopy, copy.copy, saved_and_loaded]
+
+
 class Machine(RuleBasedStateMachine):
     """Each token is a new number. Pages are known only from the steps' tables, as a kernel would know them."""
 
     @initialize(page_size=st.sampled_from([3, 4, 1]))
     def start(self, page_size):
         self.cache, self.page_size = new_cache(page_size=page_size, max_step_tokens=99), page_size
-        self.tensors = [t for layer in self.cache.layers for t in layer]
         self.tokens, self.pages, self.written = {}, {}, 0
         self.step = self.cache.extend({})
         self.add()
+
+    @property
+    def tensors(self):
+        return [t for layer in self.cache.layers for t in layer]
 
     def pick(self, data):
         return data.draw(st.sampled_from(list(self.tokens)))
@@ -79,6 +97,10 @@ class Machine(RuleBasedStateMachine):
     def free(self, data):
         self.cache.free(sequence := self.pick(data))
         del self.tokens[sequence], self.pages[sequence]
+
+    @rule(copier=st.sampled_from(COPIERS))
+    def go_on_with_a_copy(self, copier):
+        self.cache = copier(self.cache)
 
     @rule(data=st.data(), skipped=st.integers(0, 2), most=st.sampled_from([7, 1]))
     def extend(self, data, skipped, most):
@@ -134,19 +156,39 @@ def test_the_last_holder_of_a_shared_page_needs_no_copy():
     assert sorted(cache.extend(dict.fromkeys(family, 1)).slots.tolist()) == [1, 5]
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16], ids=str)
-def test_forks_attend_to_the_shared_start_and_their_own_ends(device, dtype):
-    cache = new_cache(layers=1, head_size=128, page_size=16, max_length=32, dtype=dtype, device=device)
+def mean_of_values(cache, counts, values):
+    """Stores the values, and attends from each sequence with q = 0."""
+    step = cache.extend(counts)
+    v = torch.tensor(values, dtype=torch.bfloat16, device=step.slots.device)[:, None, None].repeat(1, 1, 128)
+    attn_ops.write_cache(v, v, *cache.layers[0], step.slots)
+    q = torch.zeros_like(v[: len(counts)])
+    return attn_ops.paged(q, *cache.layers[0], step.block_table, step.seq_lens)[:, 0, 0].tolist()
 
-    def mean_of_values(counts, values):
-        step = cache.extend(counts)
-        v = torch.tensor(values, dtype=torch.bfloat16, device=device)[:, None, None].repeat(1, 1, 128)
-        attn_ops.write_cache(v, v, *cache.layers[0], step.slots)
-        q = torch.zeros_like(v[: len(counts)])
-        return attn_ops.paged(q, *cache.layers[0], step.block_table, step.seq_lens)[:, 0, 0].tolist()
 
-    mean_of_values({(parent := cache.add()): 19}, [1] * 19)
-    assert mean_of_values({cache.fork(parent): 1, parent: 1}, [11, -9]) == pytest.approx([1.5, 0.5], abs=0.01)
+@pytest.fixture(params=[torch.float8_e4m3fn, torch.bfloat16], ids=str)
+def cache(request, device):
+    return new_cache(layers=1, head_size=128, page_size=16, max_length=32, dtype=request.param, device=device)
+
+
+def test_forks_attend_to_the_shared_start_and_their_own_ends(cache):
+    mean_of_values(cache, {(parent := cache.add()): 19}, [1] * 19)
+    assert mean_of_values(cache, {cache.fork(parent): 1, parent: 1}, [11, -9]) == pytest.approx([1.5, 0.5], abs=0.01)
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_a_copy_and_its_original_each_go_their_own_way(cache, copier):
+    mean_of_values(cache, {cache.add(): 1, (sequence := cache.add()): 2}, [7, 1, 2])
+    other = copier(cache)
+    assert mean_of_values(other, {sequence: 1}, [9]) == pytest.approx([4], abs=0.02)
+    assert mean_of_values(cache, {sequence: 1}, [3]) == pytest.approx([2], abs=0.02)
+    assert mean_of_values(other, {sequence: 1}, [8]) == pytest.approx([5], abs=0.02)
+    assert other.add() == cache.add() == 2
+
+
+@pytest.mark.gpu
+def test_a_cache_loads_onto_another_device(cache):
+    mean_of_values(cache, {(sequence := cache.add()): 2}, [1, 2])
+    assert mean_of_values(saved_and_loaded(cache, map_location="cpu"), {sequence: 1}, [9]) == [4]
 
 
 def test_a_step_uploads_only_what_changed_in_one_copy(monkeypatch):

@@ -1,5 +1,6 @@
 """A step over a PagedKVCache: from DecodeGraphs, compiled, exported, and run for a long time."""
 
+import copy
 import gc
 import random
 import sys
@@ -7,11 +8,12 @@ from functools import partial
 
 import pytest
 import torch
+from support import oracle
 from support.backends import HAS_GPU
 from torch._dynamo.utils import counters
 
 import attn_ops
-from attn_ops.serving import DecodeGraphs, OutOfPagesError, PagedKVCache, compile_kernels
+from attn_ops.serving import DecodeGraphs, OutOfPagesError, PagedKVCache, _kernels, compile_kernels
 
 HEADS, HEAD_SIZE = 4, 128
 DTYPE = torch.bfloat16 if HAS_GPU else torch.float32
@@ -175,6 +177,8 @@ def test_graphs_refuse_what_they_would_run_wrongly():
     for wrong in (x[:1], x[:, :1], x.double(), x.to("meta")):
         with pytest.raises(ValueError, match=r"input 0 is .* must be torch.float32 \[2, 3\] on cpu"):
             graphs(step, wrong)
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(graphs)
     with pytest.raises(ValueError, match="from 1 to max_sequences = 6"):
         DecodeGraphs(lambda step, x: x, cache, [x], batch_sizes=[7])
     with pytest.raises(ValueError, match=r"returned shape \[3\] for 2 sequences"):
@@ -217,7 +221,8 @@ def test_an_exported_decode_step_survives_saving_and_serves_any_batch(device, tm
         twins.decode(loaded, batch)
 
 
-def test_compile_kernels_leaves_nothing_to_build(device, capsys):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_compile_kernels_leaves_nothing_to_build_and_changes_no_result(device, capsys, fp8):
     """Without a GPU this counts the builds that Triton would make."""
     pytest.importorskip("triton")
     from attn_ops._backends.triton.runtime import load
@@ -227,23 +232,50 @@ def test_compile_kernels_leaves_nothing_to_build(device, capsys):
         from attn_ops._backends.cuda.compiler import load_kernel
 
         loaders.append(load_kernel)
-    cache = new_cache(device, layers=1, max_sequences=3, max_step_tokens=40)
-    compile_kernels(cache, heads=HEADS, **options)
+    stored = torch.float8_e4m3fn if fp8 else DTYPE
+    scales = (
+        {"k_scale": torch.tensor([0.5], device=device), "v_scale": torch.tensor([2.0], device=device)} if fp8 else {}
+    )
+    cache = new_cache(device, layers=1, max_sequences=3, max_step_tokens=40, dtype=stored)
+    seen = {cache.add(): inputs(0, device) for _ in range(3)}
+
+    def as_stored(rows, name):
+        scale = scales.get(name)
+        return oracle.dequantize(oracle.quantize(rows, scale, stored), scale) if fp8 else rows
+
+    def check_step(counts):
+        step, x = cache.extend(dict(zip(seen, counts, strict=False))), inputs(sum(counts), device)
+        attn_ops.write_cache(x[:, :1], x[:, 1:2], *cache.layers[0], step.slots, **scales)
+        out = attn_ops.paged(
+            x, *cache.layers[0], step.block_table, step.seq_lens, step.cu_seqlens_q, **options | scales
+        )
+        for sequence, q, result in zip(seen, x.split(counts), out.split(counts), strict=False):
+            rows = seen[sequence] = torch.cat([seen[sequence], q])
+            k, v = as_stored(rows[:, :1], "k_scale"), as_stored(rows[:, 1:2], "v_scale")
+            assert_same(result, oracle.attend(q, k, v, softcap=30.0)[0].to(DTYPE))
+
+    check_step([2])
+    compile_kernels(cache, heads=HEADS, dtype=DTYPE if fp8 else None, **options | scales)
     assert "100%" in capsys.readouterr().err
     built = [loader.cache_info().currsize for loader in loaders]
-    sequences = [cache.add() for _ in range(3)]
     for counts in ([1], [37], [1, 1, 1], [2, 2], [7, 7, 7], [1, 30, 1], [6]):
-        step = cache.extend(dict(zip(sequences, counts, strict=False)))
-        model(cache.layers, step, inputs(sum(counts), device), **options)
+        check_step(counts)
     assert [loader.cache_info().currsize for loader in loaders] == built
 
 
-def test_compile_kernels_takes_fp8_scales_and_a_draft_mask():
-    cache = new_cache("cpu", dtype=torch.float8_e4m3fn, v_head_size=64, max_step_tokens=8)
+def test_compile_kernels_makes_the_calls_of_a_draft_on_an_fp8_cache(monkeypatch):
+    cache, calls = new_cache("cpu", dtype=torch.float8_e4m3fn, v_head_size=64, max_step_tokens=8), []
     options = {"k_scale": torch.ones(1), "draft_mask": torch.ones(2, 4, 4, dtype=torch.bool)}
     with pytest.raises(TypeError, match="needs that of the queries"):
         compile_kernels(cache, heads=HEADS, **options)
+
+    def paged(q, *arguments, **options):
+        out = attn_ops.paged(q, *arguments, **options)
+        calls.append((out.dtype, out.shape[1:], options["draft_mask"].shape[1:], options["k_scale"].item(), out.any()))
+
+    monkeypatch.setattr(_kernels, "paged", paged)
     compile_kernels(cache, heads=HEADS, dtype=torch.bfloat16, **options)
+    assert calls and all(call == (torch.bfloat16, (HEADS, 64), (4,), 1, False) for call in calls)
 
 
 def test_arriving_and_leaving_requests_grow_no_memory(device):
