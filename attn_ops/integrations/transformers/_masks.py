@@ -44,7 +44,9 @@ def _agrees(band: Band, first: int, request: dict[str, Any]) -> Tensor:
 
     def compare(start: int, end: int) -> Tensor:
         rows = {"q_length": end - start, "q_offset": request["q_offset"] + start}
-        return (sdpa_mask(**{**request, **rows}, allow_is_causal_skip=False) == band.visible(start, end, device)).all()
+        wanted = sdpa_mask(**{**request, **rows}, allow_is_causal_skip=False)
+        assert wanted is not None  # it is None only where a skip is allowed
+        return (wanted == band.visible(start, end, device)).all()
 
     if torch.compiler.is_compiling():  # Inductor fuses this into one reduction, and stores no mask
         return compare(first, q_length)
