@@ -85,12 +85,14 @@ def _merge(*sides: Tensor) -> tuple[Tensor, ...]:
 
 # Dropout follows vmap's `randomness`. These kernels run whether or not an argument is mapped.
 
+_VMAP_MODE = torch.DispatchKey.FuncTorchVmapMode
+
 
 def _draw_seeds(keyset: torch.DispatchKeySet, fresh: Tensor) -> Tensor:
     samples, randomness = current_vmap()
     if randomness == "error":
         raise RuntimeError('dropout_p without a dropout_seed needs vmap\'s randomness to be "different" or "same"')
-    draw = partial(torch.ops.attn._dropout_seed.default.redispatch, keyset.remove(keyset.highestPriorityTypeId()))
+    draw = partial(torch.ops.attn._dropout_seed.default.redispatch, keyset.remove(_VMAP_MODE))
     if randomness == "same":
         return draw(fresh)
     return as_samples(torch.stack([draw(torch.empty_like(fresh)) for _ in range(samples)]))
@@ -99,7 +101,7 @@ def _draw_seeds(keyset: torch.DispatchKeySet, fresh: Tensor) -> Tensor:
 def _with_seeds(op: Any, keyset: torch.DispatchKeySet, *args: Any, **options: Any) -> Any:
     if (with_seed := seeded(args[0], options)) is not options:
         return op(*args, **with_seed)
-    return op.redispatch(keyset.remove(keyset.highestPriorityTypeId()), *args, **options)
+    return op.redispatch(keyset.remove(_VMAP_MODE), *args, **options)
 
 
 for _name, _kernel in {

@@ -160,6 +160,13 @@ def test_dropout_follows_randomness(randomness):
         assert len(masks.reshape(4, -1).unique(dim=0)) == (4 if randomness == "different" else 1)
 
 
+def test_compiled_dropout_differs_between_samples():
+    per_sample = vmap(grad(dropped_weights, has_aux=True), randomness="different")
+    dv, weights = torch.compile(per_sample, fullgraph=True, backend="aot_eager")(ONE_HOT.repeat(N, 1, 1, 1, 1))
+    assert torch.equal(dv[:, 0, :, 0, 0], weights.sum(1))
+    assert len(weights.unique(dim=0)) == N
+
+
 def test_dropout_needs_a_choice_of_randomness():
     for function in (dropped_weights, grad(dropped_weights, has_aux=True)):
         with pytest.raises(RuntimeError, match="needs vmap's randomness"):
