@@ -22,6 +22,7 @@ test: $(STAMP)-dev
 lint: $(STAMP)-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/clang-format --dry-run --Werror $(shell find csrc -name "*.cu" -o -name "*.cuh")
 	$(VENV)/bin/mypy
 
 $(STAMP)-example $(STAMP)-dev: $(STAMP)-%: pyproject.toml setup.py | $(VENV)/bin/pip
