@@ -8,6 +8,8 @@ import pytest
 
 from benchmarks.worker import Failure, Worker
 
+pytestmark = pytest.mark.cpu_only
+
 
 def probe():
     if "FAULTED" in os.environ:

@@ -7,6 +7,8 @@ from torch._dynamo.utils import counters
 
 import attn_ops
 
+pytestmark = pytest.mark.each_torch
+
 
 def compile_once(function):
     """With dynamic shapes. A call that needs a second graph raises."""

@@ -8,6 +8,8 @@ from support.traced_calls import assert_same, fresh_compiler, make_call  # noqa:
 
 import attn_ops
 
+pytestmark = pytest.mark.each_torch
+
 both_ways = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 
 

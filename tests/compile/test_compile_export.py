@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_map
 
 import attn_ops
 
+pytestmark = pytest.mark.each_torch
+
 
 class Program(torch.nn.Module):
     """Tensors are inputs, and other options are constants."""

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import attn_ops
 from attn_ops._ops import run
 
+pytestmark = pytest.mark.each_torch
+
 MIB = 1 << 20
 LAYERS = 2
 PAGE = (PAGE_SIZE, KV_HEADS, DIM)

@@ -85,6 +85,7 @@ def test_exit_status_tells_right_from_wrong(monkeypatch, dtype):
     assert llama.main(arguments) == 1
 
 
+@pytest.mark.cpu_only
 def test_smollm2_gives_the_greedy_tokens_of_transformers(transformers):
     folder = model_folder(SMOLLM2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -99,6 +100,7 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers(transformers):
         assert request.answer == logits[0].argmax(-1).tolist()
 
 
+@pytest.mark.cpu_only
 def test_answers_a_chat_prompt(transformers, capsys):
     arguments = ["--device", "cpu", "--eager", "--tokens", "12", "--prompt", "What is the capital of France?"]
     assert llama.main([str(model_folder(SMOLLM2)), *arguments]) == 0

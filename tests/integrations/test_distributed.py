@@ -19,6 +19,8 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 from attn_ops.integrations.dtensor import register
 
+pytestmark = [pytest.mark.each_torch, pytest.mark.cpu_only]
+
 B, S, H, HK, D, PAGE = 4, 6, 8, 4, 8, 4
 CHECKS = Checks()
 check = CHECKS.add

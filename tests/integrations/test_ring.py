@@ -17,6 +17,8 @@ if not HAS_GLOO:
 
 from attn_ops.integrations.ring import ring_attention, shard_positions
 
+pytestmark = pytest.mark.cpu_only
+
 B, H, HK, D, DV = 2, 4, 2, 8, 6
 CHECKS = Checks()
 check = CHECKS.add

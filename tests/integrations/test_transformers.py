@@ -120,6 +120,7 @@ def compiled(model, backend="aot_eager"):
     return torch.compile(model, fullgraph=True, backend=backend)
 
 
+@pytest.mark.each_torch
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("name", [*DECODERS, "bert", "modernbert", "phimoe"])
 def test_forward(name, padding, calls):
@@ -156,6 +157,7 @@ def test_packed_by_the_flattening_collator(name, calls):
     assert len(calls) == LAYERS
 
 
+@pytest.mark.each_torch
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize("name", DECODERS)
@@ -185,6 +187,7 @@ def test_chunks_through_a_cache_while_its_window_fills(name, kind, calls):
     assert len(calls) == LAYERS * len(steps)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("name", DECODERS)
 def test_static_cache_in_one_graph(name, calls):
     """The masks are made inside the graph."""
@@ -200,6 +203,7 @@ def test_static_cache_in_one_graph(name, calls):
     assert len(calls) == LAYERS * len(steps)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_generate_compiles_no_more_graphs_than_with_eager(name, calls):
     """The masks are made outside the graph. A sliding cache counts in a Python int, which costs it more than one."""
@@ -217,6 +221,8 @@ def test_generate_compiles_no_more_graphs_than_with_eager(name, calls):
     assert len(calls) == LAYERS * GREEDY["max_new_tokens"]
 
 
+@pytest.mark.each_torch
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("name", ["qwen2", "gpt_oss"])
 def test_packed_in_one_graph(name, calls):
     ours, eager = models(name)
@@ -225,6 +231,7 @@ def test_packed_in_one_graph(name, calls):
     assert len(calls) == LAYERS
 
 
+@pytest.mark.cpu_only
 def test_padded_encoder_in_one_graph(calls):
     ours, eager = models("bert")
     assert_same_logits(compiled(ours), eager, RIGHT)
@@ -255,6 +262,8 @@ def generate_batch(model, prompts, steps):
     return list(model.generate_batch(prompts, generation, batching).values())
 
 
+@pytest.mark.each_torch
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("name", [*DECODERS, "phimoe"])
 def test_generate_batch(name, calls, batching_anywhere):
     ours, eager = models(name)
@@ -280,6 +289,7 @@ def test_generating_after_right_padding_makes_holes():
         assert_same_generation(*models("qwen2"), padding, cache_implementation="static")
 
 
+@pytest.mark.cpu_only
 def test_holes_raise_in_a_graph():
     with pytest.raises(RuntimeError, match="holes or blocks"):
         compiled(models("llama")[0])(TOKENS, attention_mask=HOLES)
@@ -411,6 +421,7 @@ def test_dropout_follows_the_seed(calls):
     assert len(calls) == 4 * LAYERS
 
 
+@pytest.mark.cpu_only
 def test_guide(calls, batching_anywhere):
     names = {}
     for snippet in snippets_of("docs/transformers.md"):
@@ -421,6 +432,7 @@ def test_guide(calls, batching_anywhere):
     assert [result.generated_tokens for result in names["results"].values()] == [names["new_tokens"][0].tolist()]
 
 
+@pytest.mark.cpu_only
 def test_smollm2_gives_the_greedy_text_of_sdpa(calls):
     folder = model_folder(SMOLLM2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")

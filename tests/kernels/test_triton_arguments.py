@@ -14,6 +14,8 @@ from attn_ops._backends.triton.backward import launches as backward  # noqa: E40
 from attn_ops._backends.triton.runtime import INTERPRETER, KernelConfig, Long, load, pointer  # noqa: E402
 from attn_ops._problem import CacheWrite, Merge, Results, paged_problem, prefill_problem  # noqa: E402
 
+pytestmark = pytest.mark.each_torch
+
 EDGES = [2**31 - 1, 2**31, 2**31 + 5, 2**32 - 1, 2**32, 2**63 - 1]
 
 

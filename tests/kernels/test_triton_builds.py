@@ -16,6 +16,8 @@ import torch
 from attn_ops._backends.gpu import Gpu
 from attn_ops._problem import CacheWrite, Merge, paged_problem, prefill_problem
 
+pytestmark = pytest.mark.cpu_only
+
 pytest.importorskip("triton")
 
 # SMs, and the bytes of shared memory that one program can have. Each further program takes 1 KiB more.
@@ -114,7 +116,7 @@ def build_all(capability):
     report("rowwise", [(write_cache.write_rows, write), (merge.merge_rows, merged)])
 
 
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", [pytest.param(n, marks=[pytest.mark.each_torch] * (n == 90)) for n in GPUS])
 def test_kernels_build_and_fit(capability):
     root = str(Path(__file__).parents[2])
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": root}

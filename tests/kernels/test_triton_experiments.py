@@ -6,6 +6,8 @@ from support.cases import Call, Case
 
 from attn_ops._ops.run import memo_for
 
+pytestmark = pytest.mark.each_torch
+
 launches = pytest.importorskip("attn_ops._backends.triton.launches")
 
 

@@ -19,6 +19,8 @@ from attn_ops.__main__ import main
 from attn_ops._backends import choice
 from attn_ops._ops.run import memo_for
 
+pytestmark = pytest.mark.each_torch
+
 triton = pytest.importorskip("triton")
 
 PAGED = Case("paged", (1, 20), (70, 45), group=2, kv_heads=2)

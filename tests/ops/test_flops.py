@@ -8,6 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attn_ops
 
+pytestmark = pytest.mark.each_torch
+
 
 def count(function, *args, **options):
     with FlopCounterMode(display=False) as counter:

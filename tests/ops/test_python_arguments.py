@@ -11,6 +11,8 @@ from support.traced_calls import assert_same, fresh_compiler, make_call  # noqa:
 import attn_ops
 from attn_ops._ops.schemas import ARGUMENT_TYPES
 
+pytestmark = pytest.mark.each_torch
+
 OPS = [op for op in ARGUMENT_TYPES if not op.startswith("_")]
 WRONG = [
     ("prefill", {"is_causal": True}, "prefill has no option 'is_causal'. Use causal"),

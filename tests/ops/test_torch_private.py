@@ -19,6 +19,8 @@ from attn_ops._ops.schemas import ARGUMENT_TYPES
 from attn_ops._torch_private import NEEDED_FOR
 from attn_ops.serving import DecodeGraphs, PagedKVCache
 
+pytestmark = pytest.mark.each_torch
+
 PACKAGE = Path(attn_ops.__file__).parent
 PRIVATE_ATTRIBUTES = {"_base", "_cdata", "_schema", "_version", "_current_level", "_overloadpacket", "_local_tensor"}
 

@@ -17,6 +17,7 @@ def statuses(printed, backend):
     return re.findall(rf"^  {backend} +(\w+)", printed, re.MULTILINE)
 
 
+@pytest.mark.cpu_only
 def test_reports_versions_and_each_backend_without_a_gpu():
     options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
     printed = subprocess.check_output([sys.executable, "-m", "attn_ops"], text=True, **options)

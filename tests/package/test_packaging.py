@@ -59,7 +59,7 @@ def install_and_use(requirement, folder, device):
     environment["PATH"] = os.pathsep.join(entry for entry in os.get_exec_path() if not shutil.which("nvcc", path=entry))
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     environment["ATTN_OPS_CACHE_DIR"] = str(folder / "cache")  # so that the installed sources are compiled
-    return float(run(sys.executable, "-c", USE, site, device.type, cwd=folder, env=environment))
+    return float(run(sys.executable, "-c", USE, site, device, cwd=folder, env=environment))
 
 
 @pytest.fixture(scope="module")
@@ -89,13 +89,14 @@ def test_wheel_is_pure_python_and_carries_everything(sources, wheel):
 
 
 def test_wheel_runs_outside_the_checkout(wheel, tmp_path, device):
-    assert install_and_use(wheel, tmp_path, device) == pytest.approx(9, abs=0.02)
+    assert install_and_use(wheel, tmp_path, device.type) == pytest.approx(9, abs=0.02)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.skipif(shutil.which("git") is None, reason="git is not installed")
-def test_git_install_runs_outside_the_checkout(tmp_path, tmp_path_factory, device):
+def test_git_install_runs_outside_the_checkout(tmp_path, tmp_path_factory):
     repository = copy_sources(tmp_path_factory.mktemp("repository"))
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], ["commit", "--message", "Sources"]):
         run("git", *identity, *command, cwd=repository)
-    assert install_and_use(f"git+{repository.as_uri()}", tmp_path, device) == pytest.approx(9, abs=0.02)
+    assert install_and_use(f"git+{repository.as_uri()}", tmp_path, "cpu") == pytest.approx(9, abs=0.02)

@@ -8,7 +8,7 @@ import torch
 from public_interface import breaks, describe_command, describe_name, describe_op
 from record import outcome
 
-pytestmark = pytest.mark.each_torch
+pytestmark = [pytest.mark.each_torch, pytest.mark.cpu_only]
 
 RELEASES = {path.parent.name: path.parent for path in sorted(Path(__file__).parent.glob("*/interface.json"))}
 assert RELEASES

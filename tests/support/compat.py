@@ -45,7 +45,7 @@ def captured(function):
     return lambda *arguments, **options: capture(lambda: function(*arguments, **options))()
 
 
-TRACERS = [compiled, pytest.param(captured, marks=pytest.mark.gpu)]
+TRACERS = [pytest.param(compiled, marks=pytest.mark.each_torch), pytest.param(captured, marks=pytest.mark.gpu)]
 traced = pytest.mark.parametrize("run", TRACERS)
 
 

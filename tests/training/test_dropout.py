@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import attn_ops
 
+pytestmark = pytest.mark.each_torch
+
 every_mode = pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
 
 

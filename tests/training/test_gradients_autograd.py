@@ -7,6 +7,8 @@ from torch.autograd import gradcheck
 
 import attn_ops
 
+pytestmark = pytest.mark.each_torch
+
 
 def doubles(device, *shapes):
     return [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes]

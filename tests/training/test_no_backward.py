@@ -7,6 +7,8 @@ from torch.autograd import forward_ad
 
 import attn_ops
 
+pytestmark = pytest.mark.each_torch
+
 
 @pytest.mark.parametrize("op", ["decode", "decode_with_lse", "paged", "paged_with_lse"])
 @pytest.mark.parametrize("leaf", ["q", "k_cache", "sinks"])

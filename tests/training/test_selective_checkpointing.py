@@ -11,6 +11,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import attn_ops
 from attn_ops._ops import run
 
+pytestmark = pytest.mark.each_torch
+
 SAVED = {
     "nothing": lambda op: False,
     "attention": lambda op: op is torch.ops.attn.prefill_with_lse.default,
