@@ -1,7 +1,7 @@
 """The paged cache: its tensors, its sequences, and the checks on what callers ask of them."""
 
 from array import array
-from collections.abc import Mapping
+from collections import abc
 from copy import deepcopy
 from itertools import chain
 from operator import index
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attn_ops._torch_private import mark_static_address
+from attn_ops.serving._latent import LatentLayers
 from attn_ops.serving._pages import PagePool, Sequence
 from attn_ops.serving._step import Step, StepBuffers, upload
 
@@ -23,6 +24,8 @@ class PagedKVCache:
     `layers[i]` is `(k_cache, v_cache)`, each `[pages, page_size, kv_heads, head size]` in `dtype`, which may be fp8.
     It holds up to `max_sequences` sequences of up to `max_length` tokens. One step adds up to `max_step_tokens`,
     which by default allows one whole sequence, or a token for each.
+
+    With `latent`, only the keys are stored, and `v_cache` is `k_cache[..., :v_head_size]`.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class PagedKVCache:
         page_size: int = 16,
         v_head_size: int | None = None,
         max_step_tokens: int | None = None,
+        latent: bool = False,
     ) -> None:
         v_head_size = head_size if v_head_size is None else v_head_size
         max_step_tokens = max(max_length, max_sequences) if max_step_tokens is None else max_step_tokens
@@ -51,6 +55,8 @@ class PagedKVCache:
             raise ValueError(
                 f"max_step_tokens is {max_step_tokens}, but must be max_sequences = {max_sequences} or more"
             )
+        if latent and v_head_size > head_size:
+            raise ValueError(f"v_head_size is {v_head_size}, but with latent must be at most head_size = {head_size}")
         if pages * page_size > MOST_SLOTS:
             raise ValueError(f"pages x page_size is {pages * page_size}, but the limit is 2**31")
 
@@ -62,22 +68,31 @@ class PagedKVCache:
         self._sequences: dict[int, Sequence] = {}
         self._free_rows = list(range(max_sequences))
         self._added = 0
+        self._latent, self._v_head_size = latent, v_head_size
+        stored_sizes = [head_size] if latent else [head_size, v_head_size]
         with torch.inference_mode(False):  # tensors made in that mode could not be written outside it
-            self._attach([(new_cache(head_size), new_cache(v_head_size)) for _ in range(layers)])
+            self._attach([tuple(map(new_cache, stored_sizes)) for _ in range(layers)])
 
     def _attach(self, stored: list[tuple[Tensor, ...]]) -> None:
         """Takes each layer's tensors, and makes the step's buffers beside them."""
         for t in chain(*stored):
             mark_static_address(t)
-        self.layers = tuple((k_cache, v_cache) for k_cache, v_cache in stored)
+        self.layers: abc.Sequence[tuple[Tensor, Tensor]] = (
+            LatentLayers([k_cache for (k_cache,) in stored], self._v_head_size)
+            if self._latent
+            else tuple((k_cache, v_cache) for k_cache, v_cache in stored)
+        )
         self._device = stored[0][0].device
         sizes = self._max_sequences, self._max_length, self._pool.page_size, self._max_step_tokens
         self._buffers = StepBuffers(*sizes, self._device)
 
+    def _stored(self) -> list[tuple[Tensor, ...]]:
+        return [layer[:1] if self._latent else layer for layer in self.layers]
+
     def __getstate__(self) -> dict[str, Any]:
         """Without the step's buffers, which are views that pickle would separate. It also cannot load fp8."""
         state = {name: value for name, value in vars(self).items() if name not in ("_buffers", "_device")}
-        state["layers"] = [tuple(t.view(torch.uint8) if t.itemsize == 1 else t for t in ts) for ts in self.layers]
+        state["layers"] = [tuple(t.view(torch.uint8) if t.itemsize == 1 else t for t in ts) for ts in self._stored()]
         return state | {"_dtype": self.layers[0][0].dtype}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -114,7 +129,7 @@ class PagedKVCache:
         self._buffers.outdate_step_of(parent)
         return child
 
-    def extend(self, counts: Mapping[int, int]) -> Step:
+    def extend(self, counts: abc.Mapping[int, int]) -> Step:
         """Make room for `{sequence: new tokens}`. Run the returned step before changing the cache again.
 
         Raises `OutOfPagesError` if they do not all fit. No error changes the cache, or the step before.
@@ -157,7 +172,7 @@ class PagedKVCache:
             raise KeyError(f"sequence {sequence!r} was freed, or never added") from None
 
     def _copy_pages(self, sources: Tensor, targets: Tensor) -> None:
-        for layer in self.layers:
+        for layer in self._stored():
             for cache in layer:
                 stored = cache.view(torch.uint8)  # not every device can index fp8
                 stored[targets] = stored[sources]

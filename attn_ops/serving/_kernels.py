@@ -40,7 +40,7 @@ def compile_kernels(
     k_cache, v_cache = cache.layers[0]
     if dtype is None and k_cache.element_size() == 1:
         raise TypeError(f"dtype is None, but a {k_cache.dtype} cache needs that of the queries")
-    scales = options.get("k_scale"), options.get("v_scale"), options.get("cache_dtype")
+    k_scale, v_scale, cache_dtype = options.get("k_scale"), options.get("v_scale"), options.get("cache_dtype")
     with cache._buffers.idle():
         for batch, tokens in tqdm(_shapes(cache), "Compiling attention kernels", unit="shape", disable=not progress):
             step = cache._buffers.view(batch, tokens, packed=tokens > batch)
@@ -48,5 +48,8 @@ def compile_kernels(
             k, v = (q.new_zeros((tokens, *t.shape[2:])) for t in (k_cache, v_cache))
             if (mask := options.get("draft_mask")) is not None:
                 options["draft_mask"] = mask.new_zeros((tokens, mask.shape[-1]))
-            write_cache(k, v, k_cache, v_cache, step.slots, *scales)
+            if cache._latent:
+                write_cache(k, None, k_cache, None, step.slots, k_scale, None, cache_dtype)
+            else:
+                write_cache(k, v, k_cache, v_cache, step.slots, k_scale, v_scale, cache_dtype)
             paged(q, k_cache, v_cache, step.block_table, step.seq_lens, step.cu_seqlens_q, **options)

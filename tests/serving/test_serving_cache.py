@@ -185,6 +185,19 @@ def test_a_copy_and_its_original_each_go_their_own_way(cache, copier):
     assert other.add() == cache.add() == 2
 
 
+@pytest.mark.parametrize("copier", [lambda cache: cache, *COPIERS])
+def test_a_latent_caches_values_are_a_view_of_its_keys(copier):
+    cache = new_cache(head_size=6, v_head_size=4, latent=True)
+    keys, step = torch.randn(3, 1, 6), cache.extend({(parent := cache.add()): 3})
+    attn_ops.write_cache(keys, None, cache.layers[1][0], None, step.slots)
+    cache = copier(cache)
+    page = cache.extend({cache.fork(parent): 1}).block_table[0, 0]  # a copy of the parent's
+    assert len(cache.layers) == len(list(cache.layers)) == 2
+    for k_cache, v_cache in (cache.layers[-1], *cache.layers[1:]):
+        assert v_cache.is_set_to(k_cache[..., :4]) and k_cache.untyped_storage().nbytes() == PAGES * 4 * 6 * 4
+        assert page != 0 and torch.equal(v_cache[page, :3], keys[..., :4])
+
+
 @pytest.mark.gpu
 def test_a_cache_loads_onto_another_device(cache):
     mean_of_values(cache, {(sequence := cache.add()): 2}, [1, 2])
@@ -236,6 +249,7 @@ def test_steps_queue_behind_a_busy_gpu_and_each_keeps_its_values():
         (lambda cache: cache.truncate(0, -1), ValueError, "length is -1"),
         (lambda cache: cache.fork(0), RuntimeError, "max_sequences = 3"),
         (lambda cache: new_cache(page_size=0), ValueError, "page_size is 0"),
+        (lambda cache: new_cache(latent=True, v_head_size=3), ValueError, "v_head_size is 3.*at most head_size = 2"),
         (lambda cache: new_cache(max_step_tokens=3), ValueError, "max_step_tokens is 3"),
         (lambda cache: new_cache(pages=2**30), ValueError, "the limit is 2"),
     ],
