@@ -1,4 +1,4 @@
-"""What a server needs around the ops: a paged cache, CUDA graphs of its decode step, and kernels built in advance."""
+"""What a server needs around the ops: a paged cache, CUDA graphs of its steps, and kernels built in advance."""
 
 from attn_ops.serving._cache import PagedKVCache
 from attn_ops.serving._graphs import DecodeGraphs

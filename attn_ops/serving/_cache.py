@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attn_ops._torch_private import mark_static_address
 from attn_ops.serving._latent import LatentLayers
-from attn_ops.serving._pages import PagePool, Sequence
+from attn_ops.serving._pages import Moves, PagePool, Sequence
 from attn_ops.serving._step import Step, StepBuffers, upload
 
 MOST_SLOTS = 2**31  # they are int32
@@ -25,7 +25,8 @@ class PagedKVCache:
     It holds up to `max_sequences` sequences of up to `max_length` tokens. One step adds up to `max_step_tokens`,
     which by default allows one whole sequence, or a token for each.
 
-    With `latent`, only the keys are stored, and `v_cache` is `k_cache[..., :v_head_size]`.
+    With `latent`, only the keys are stored, and `v_cache` is `k_cache[..., :v_head_size]`. With `window_left`, which
+    `paged` must be given too, each `extend` gives back the pages that its tokens no longer see.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class PagedKVCache:
         v_head_size: int | None = None,
         max_step_tokens: int | None = None,
         latent: bool = False,
+        window_left: int = -1,
     ) -> None:
         v_head_size = head_size if v_head_size is None else v_head_size
         max_step_tokens = max(max_length, max_sequences) if max_step_tokens is None else max_step_tokens
@@ -55,6 +57,8 @@ class PagedKVCache:
             raise ValueError(
                 f"max_step_tokens is {max_step_tokens}, but must be max_sequences = {max_sequences} or more"
             )
+        if index(window_left) < -1:
+            raise ValueError(f"window_left is {window_left}, but must be 0 or more, or -1 for no bound")
         if latent and v_head_size > head_size:
             raise ValueError(f"v_head_size is {v_head_size}, but with latent must be at most head_size = {head_size}")
         if pages * page_size > MOST_SLOTS:
@@ -64,7 +68,7 @@ class PagedKVCache:
             return torch.zeros(pages, page_size, kv_heads, size, dtype=dtype, device=device)
 
         self._max_sequences, self._max_length, self._max_step_tokens = max_sequences, max_length, max_step_tokens
-        self._pool = PagePool(pages, page_size)
+        self._pool = PagePool(pages, page_size, index(window_left))
         self._sequences: dict[int, Sequence] = {}
         self._free_rows = list(range(max_sequences))
         self._added = 0
@@ -143,22 +147,76 @@ class PagedKVCache:
                 )
         if (total := sum(counts.values())) > self._max_step_tokens:
             raise ValueError(f"the step has {total} tokens, but max_step_tokens is {self._max_step_tokens}")
-        self._pool.check_room(growth)
+        pool = self._pool
+        behind = [page for found, _ in growth for page in pool.behind_window(found)] if pool.window_left >= 0 else []
+        pool.check_room(growth, behind)
 
-        slots, copies = array("i"), array("i")
+        if behind:
+            for found, _ in growth:
+                pool.release_behind_window(found)
+        slots, moves = array("i"), Moves()
         for found, tokens in growth:
-            self._pool.grow(found, tokens, slots, copies)
-        if copies:
-            self._copy_pages(*upload(copies, self._device).long().view(-1, 2).unbind(1))
+            found.step_start = found.length
+            pool.grow(found, tokens, slots, moves)
+        self._move(moves)
         return self._buffers.write(growth, slots)
 
     def truncate(self, sequence: int, length: int) -> None:
-        """Keep only the first `length` tokens, as when a draft is rejected."""
-        found = self._find(sequence)
+        """Keep only the first `length` tokens, as when a draft is rejected.
+
+        Raises `ValueError`, and changes nothing, if the window of the next token would reach a released page.
+        """
+        found, pool = self._find(sequence), self._pool
         if not 0 <= index(length) <= found.length:
             raise ValueError(f"length is {length}, but must be from 0 to sequence {sequence}'s {found.length}")
-        self._pool.shrink(found, index(length))
+        if pool.first_in_window(length) < min(found.released, pool.page_count(length)):
+            released = found.released * pool.page_size
+            raise ValueError(
+                f"length is {length}, but must be 0 or at least {released + pool.window_left}: the pages of sequence "
+                f"{sequence}'s first {released} tokens were released, and window_left is {pool.window_left}"
+            )
+        pool.shrink(found, index(length))
         self._buffers.outdate_step_of(found)
+
+    def accept(self, paths: abc.Mapping[int, abc.Iterable[int]]) -> None:
+        """After a tree draft has run, keep `{sequence: indices among its last step's tokens}`, and drop the others.
+
+        The kept keys and values move up, in the given order. No error changes the cache.
+        """
+        pool, moves = self._pool, Moves()
+        plans = [self._plan_path(sequence, list(map(index, path))) for sequence, path in paths.items()]
+        after_cut, dropped = [], []
+        for found, length, sources in plans:
+            kept = pool.page_count(length)
+            dropped += found.pages[kept:]
+            if sources:
+                after_cut.append((Sequence(found.row, found.pages[:kept], length), len(sources)))
+        pool.check_room(after_cut, dropped)
+
+        for found, length, _ in plans:
+            pool.shrink(found, length)
+        for found, _, sources in plans:
+            if sources:
+                targets = array("i")
+                pool.grow(found, len(sources), targets, moves)
+                moves.sources.extend(sources)
+                moves.targets += targets
+            found.step_start = found.length
+            self._buffers.outdate_step_of(found)
+        self._move(moves)
+
+    def _plan_path(self, sequence: int, path: list[int]) -> tuple[Sequence, int, list[int]]:
+        """The sequence, how many of its tokens stay where they are, and the slots of those that must move."""
+        found = self._find(sequence)
+        drafted = found.length - found.step_start
+        if len(set(path)) < len(path) or not all(0 <= node < drafted for node in path):
+            raise ValueError(
+                f"the path of sequence {sequence} is {path}, but must be distinct indices among the {drafted} tokens "
+                "left of its last step"
+            )
+        staying = next((depth for depth, node in enumerate(path) if node != depth), len(path))
+        sources = [self._pool.slot(found, found.step_start + node) for node in path[staying:]]
+        return found, found.step_start + staying, sources
 
     def free(self, sequence: int) -> None:
         """End a sequence. Pages that no other shares become free."""
@@ -171,11 +229,12 @@ class PagedKVCache:
         except KeyError:
             raise KeyError(f"sequence {sequence!r} was freed, or never added") from None
 
-    def _copy_pages(self, sources: Tensor, targets: Tensor) -> None:
-        for layer in self._stored():
-            for cache in layer:
-                stored = cache.view(torch.uint8)  # not every device can index fp8
-                stored[targets] = stored[sources]
+    def _move(self, moves: Moves) -> None:
+        if moves.sources:
+            sources, targets = upload(moves.sources + moves.targets, self._device).long().chunk(2)
+            for cache in chain(*self._stored()):
+                slots = cache.view(torch.uint8).flatten(0, 1)  # not every device can index fp8
+                slots[targets] = slots[sources]
 
 
 torch.serialization.add_safe_globals([PagedKVCache, PagePool, Sequence])

@@ -19,7 +19,7 @@ class Step:
     All are int32, on the cache's device, and at the same addresses in every step.
     """
 
-    block_table: Tensor  # [B, width]
+    block_table: Tensor  # [B, width]; -1 for a page that was released
     seq_lens: Tensor  # [B], the new tokens included
     slots: Tensor  # [T]
     positions: Tensor  # [T], each token's place in its sequence
@@ -80,6 +80,10 @@ class StepBuffers:
         batch, tokens, (most_sequences, width) = len(growth), len(slots), self._table.shape
         for sequence, count in growth:
             positions += self._counting[sequence.length - count : sequence.length]
+            if (known := sequence.uploaded_released) < sequence.released:
+                stale = sequence.pages[known : min(sequence.released, sequence.uploaded)]
+                change("table", stale, sequence.row * width + known)
+                sequence.uploaded_released = sequence.released
             if sequence.uploaded < len(sequence.pages):
                 change("table", sequence.pages[sequence.uploaded :], sequence.row * width + sequence.uploaded)
                 sequence.uploaded = len(sequence.pages)
@@ -101,6 +105,12 @@ class StepBuffers:
             torch.index_select(self._table, 0, self._sections["rows"][:batch], out=step.block_table)
         self._rows, self._busy, self.latest = rows, min(tokens, most_sequences), step
         return step
+
+    def pad_packed(self, batch: int, tokens: int, padded_tokens: int) -> None:
+        """Follows a packed step with empty sequences, and rows outside any. `write` has zeroed their lengths."""
+        self._sections["cu_seqlens_q"][batch + 1 :].fill_(tokens)
+        self._sections["slots"][tokens:padded_tokens].fill_(-1)
+        self._sections["positions"][tokens:padded_tokens].zero_()
 
     def outdate_step_of(self, sequence: Sequence) -> None:
         """Its slots may now lie in pages that another sequence reads."""

@@ -40,12 +40,16 @@ COPIERS = [pickled, copy.deepcopy, copy.copy, saved_and_loaded]
 
 
 class Machine(RuleBasedStateMachine):
-    """Each token is a new number. Pages are known only from the steps' tables, as a kernel would know them."""
+    """Each token is a new number. Pages are known only from the steps' tables, as a kernel would know them.
 
-    @initialize(page_size=st.sampled_from([3, 4, 1]))
-    def start(self, page_size):
-        self.cache, self.page_size = new_cache(page_size=page_size, max_step_tokens=99), page_size
-        self.tokens, self.pages, self.written = {}, {}, 0
+    A released page is -1.
+    """
+
+    @initialize(page_size=st.sampled_from([3, 4, 1]), window=st.sampled_from([-1, 2, 0, 5]))
+    def start(self, page_size, window):
+        self.cache = new_cache(page_size=page_size, max_step_tokens=99, window_left=window)
+        self.page_size, self.window = page_size, window
+        self.tokens, self.pages, self.drafted, self.written = {}, {}, {}, 0
         self.step = self.cache.extend({})
         self.add()
 
@@ -56,27 +60,38 @@ class Machine(RuleBasedStateMachine):
     def pick(self, data):
         return data.draw(st.sampled_from(list(self.tokens)))
 
-    def holders(self):
-        return Counter(page for pages in self.pages.values() for page in pages)
+    def holders(self, pages=None):
+        return Counter(page for own in (pages or self.pages).values() for page in own if page >= 0)
 
     def page_count(self, length):
         return -(-length // self.page_size)
 
-    def pages_needed(self, counts):
-        holders, needed = self.holders(), 0
-        for sequence, count in counts.items():
-            pages, length = self.pages[sequence], len(self.tokens[sequence])
-            needed += self.page_count(length + count) - len(pages)
-            if length % self.page_size and holders[pages[-1]] > 1:
-                holders[pages[-1]] -= 1
+    def needed_pages(self, length):
+        """Of the pages of that many tokens, those that the next token sees or is written to."""
+        seen = range(0 if self.window < 0 else max(0, length - self.window), length + 1)
+        return {position // self.page_size for position in seen} & set(range(self.page_count(length)))
+
+    def fits(self, pages, growth):
+        """Whether, with `pages` held, each sequence can grow from a length by a count."""
+        holders, needed = self.holders(pages), 0
+        for sequence, (length, count) in growth.items():
+            needed += self.page_count(length + count) - len(pages[sequence])
+            if count and length % self.page_size and holders[pages[sequence][-1]] > 1:
+                holders[pages[sequence][-1]] -= 1
                 needed += 1
-        return needed
+        return needed <= PAGES - len(holders)
+
+    def refused(self, error, call, *arguments):
+        before = contents(self.step)
+        with pytest.raises(error):
+            call(*arguments)
+        assert contents(self.step) == before  # and the invariants see to the rest
 
     @precondition(lambda self: len(self.tokens) < 2)
     @rule()
     def add(self):
         sequence = self.cache.add()
-        self.tokens[sequence], self.pages[sequence] = [], []
+        self.tokens[sequence], self.pages[sequence], self.drafted[sequence] = [], [], 0
 
     @precondition(lambda self: len(self.tokens) < MAX_SEQUENCES)
     @rule(data=st.data())
@@ -84,13 +99,36 @@ class Machine(RuleBasedStateMachine):
         parent = self.pick(data)
         child = self.cache.fork(parent)
         self.tokens[child], self.pages[child] = self.tokens[parent].copy(), self.pages[parent].copy()
+        self.drafted[child] = self.drafted[parent]
 
     @rule(data=st.data())
     def truncate(self, data):
-        sequence = self.pick(data)
-        length = max(0, len(self.tokens[sequence]) - data.draw(st.integers(0, 5)))
+        sequence, cut = self.pick(data), data.draw(st.integers(0, 7))
+        length = max(0, len(self.tokens[sequence]) - cut)
+        if any(self.pages[sequence][number] < 0 for number in self.needed_pages(length)):
+            return self.refused(ValueError, self.cache.truncate, sequence, length)
         self.cache.truncate(sequence, length)
         del self.tokens[sequence][length:], self.pages[sequence][self.page_count(length) :]
+        self.drafted[sequence] = max(0, self.drafted[sequence] - cut)
+
+    @rule(data=st.data())
+    def accept(self, data):
+        paths, growth, pages = {}, {}, dict(self.pages)
+        for sequence in data.draw(st.lists(st.sampled_from(list(self.tokens)), min_size=1, unique=True)):
+            drafted = self.drafted[sequence]
+            paths[sequence] = path = data.draw(st.permutations(range(drafted)))[data.draw(st.integers(0, 2)) :]
+            if data.draw(st.booleans()):
+                path.sort()
+            staying = sum(path[: n + 1] == list(range(n + 1)) for n in range(len(path)))
+            growth[sequence] = len(self.tokens[sequence]) - drafted + staying, len(path) - staying
+            pages[sequence] = pages[sequence][: self.page_count(growth[sequence][0])]
+        if not self.fits(pages, growth):
+            return self.refused(OutOfPagesError, self.cache.accept, paths)
+        self.cache.accept(paths)
+        for sequence, path in paths.items():
+            tokens, start = self.tokens[sequence], len(self.tokens[sequence]) - self.drafted[sequence]
+            tokens[start:], self.drafted[sequence] = [tokens[start + node] for node in path], 0
+            self.pages[sequence] = self.cache._sequences[sequence].pages.copy()  # no step shows them until the next
 
     @precondition(lambda self: len(self.tokens) > 1)
     @rule(data=st.data())
@@ -106,12 +144,12 @@ class Machine(RuleBasedStateMachine):
     def extend(self, data, skipped, most):
         order = data.draw(st.permutations([s for s, tokens in self.tokens.items() if len(tokens) < MAX_LENGTH]))
         counts = {s: data.draw(st.integers(1, min(most, MAX_LENGTH - len(self.tokens[s])))) for s in order[skipped:]}
-        if self.pages_needed(counts) > PAGES - len(self.holders()):
-            before = contents(self.step)
-            with pytest.raises(OutOfPagesError):
-                self.cache.extend(counts)
-            assert contents(self.step) == before  # and the invariants see to the rest
-            return
+        kept = dict(self.pages)
+        for sequence in counts:
+            needed = self.needed_pages(len(self.tokens[sequence]))
+            kept[sequence] = [page if number in needed else -1 for number, page in enumerate(kept[sequence])]
+        if not self.fits(kept, {s: (len(self.tokens[s]), count) for s, count in counts.items()}):
+            return self.refused(OutOfPagesError, self.cache.extend, counts)
 
         self.step = step = self.cache.extend(counts)
         positions, values, offsets = [], [], [0]
@@ -121,8 +159,10 @@ class Machine(RuleBasedStateMachine):
             tokens += new
             values += new
             offsets.append(len(values))
-            self.written += count
-            self.pages[sequence] = step.block_table[row, : self.page_count(len(tokens))].tolist()
+            self.written, self.drafted[sequence] = self.written + count, count
+            self.pages[sequence] = pages = step.block_table[row, : self.page_count(len(tokens))].tolist()
+            released = kept[sequence].count(-1)
+            assert pages.count(-1) == pages[:released].count(-1) == released
         assert step.seq_lens.tolist() == [len(self.tokens[sequence]) for sequence in counts]
         assert step.positions.tolist() == positions
         assert contents(step)["cu_seqlens_q"] == (offsets if len(values) > len(counts) else None)
@@ -138,12 +178,14 @@ class Machine(RuleBasedStateMachine):
     def every_sequence_reads_its_own_tokens(self):
         for sequence, tokens in self.tokens.items():
             assert self.cache.length(sequence) == len(tokens)
+            released = self.pages[sequence].count(-1)
+            wanted = tokens[released * self.page_size :]
             for sign, t in zip((1, -1, 2, -2), self.tensors, strict=True):
-                assert (t[self.pages[sequence]].view(-1, 2)[: len(tokens), 1] / sign).tolist() == tokens
+                assert (t[self.pages[sequence][released:]].view(-1, 2)[: len(wanted), 1] / sign).tolist() == wanted
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=60, stateful_step_count=40)
+TestMachine.settings = settings(max_examples=120, stateful_step_count=40)
 
 
 def test_the_last_holder_of_a_shared_page_needs_no_copy():
@@ -154,6 +196,33 @@ def test_the_last_holder_of_a_shared_page_needs_no_copy():
         cache.extend(dict.fromkeys(family, 1))
     cache.free(family.pop())
     assert sorted(cache.extend(dict.fromkeys(family, 1)).slots.tolist()) == [1, 5]
+
+
+def test_a_long_sequence_runs_in_the_pages_of_its_window():
+    cache = new_cache(pages=3, max_length=200, window_left=8)
+    sequence, layer = cache.add(), cache.layers[0]
+    for position in range(200):
+        step, v = cache.extend({sequence: 1}), torch.full((1, 1, 2), float(position))
+        attn_ops.write_cache(v, v, *layer, step.slots)
+        out = attn_ops.paged(0 * v, *layer, step.block_table, step.seq_lens, window_left=8)
+        assert out[0, 0, 0].item() == pytest.approx((max(position - 8, 0) + position) / 2)
+    with pytest.raises(ValueError, match=r"block_table\[0, 0\] is -1"):
+        attn_ops.paged(v, *layer, step.block_table, step.seq_lens)
+    with pytest.raises(ValueError, match="length is 195, but must be 0 or at least 196"):
+        cache.truncate(sequence, 195)
+    cache.truncate(sequence, 196)
+    cache.free(sequence)
+    assert cache.free_pages == 3
+
+
+def test_a_path_that_needs_a_copy_of_a_shared_page_may_not_fit():
+    cache = new_cache(pages=1)
+    cache.extend({(parent := cache.add()): 3})
+    child = cache.fork(parent)
+    with pytest.raises(OutOfPagesError):
+        cache.accept({child: [0, 2]})
+    cache.accept({child: [0, 1]})
+    assert (cache.length(parent), cache.length(child)) == (3, 2)
 
 
 def mean_of_values(cache, counts, values):
@@ -173,6 +242,13 @@ def cache(request, device):
 def test_forks_attend_to_the_shared_start_and_their_own_ends(cache):
     mean_of_values(cache, {(parent := cache.add()): 19}, [1] * 19)
     assert mean_of_values(cache, {cache.fork(parent): 1, parent: 1}, [11, -9]) == pytest.approx([1.5, 0.5], abs=0.01)
+
+
+def test_later_tokens_see_only_the_accepted_path(cache):
+    mean_of_values(cache, {(sequence := cache.add()): 14}, [1] * 14)
+    mean_of_values(cache, {sequence: 5}, [2, 64, 64, 6, 12])
+    cache.accept({sequence: torch.tensor([0, 3, 4])})
+    assert mean_of_values(cache, {sequence: 1}, [2]) == pytest.approx([2], abs=0.02)
 
 
 @pytest.mark.parametrize("copier", COPIERS)
@@ -247,6 +323,11 @@ def test_steps_queue_behind_a_busy_gpu_and_each_keeps_its_values():
         (lambda cache: cache.extend({0: 1, 1: 1.0}), TypeError, "integer"),
         (lambda cache: cache.truncate(0, 6), ValueError, "from 0 to sequence 0's 5"),
         (lambda cache: cache.truncate(0, -1), ValueError, "length is -1"),
+        (lambda cache: cache.accept({0: [1], 1: [0]}), ValueError, "among the 0 tokens"),
+        (lambda cache: cache.accept({0: [1, 1]}), ValueError, "must be distinct"),
+        (lambda cache: cache.accept({0: [-1]}), ValueError, "among the 5 tokens"),
+        (lambda cache: cache.accept({0: [1], 2: []}), KeyError, "sequence 2 was freed"),
+        (lambda cache: new_cache(window_left=-2), ValueError, "window_left is -2"),
         (lambda cache: cache.fork(0), RuntimeError, "max_sequences = 3"),
         (lambda cache: new_cache(page_size=0), ValueError, "page_size is 0"),
         (lambda cache: new_cache(latent=True, v_head_size=3), ValueError, "v_head_size is 3.*at most head_size = 2"),
