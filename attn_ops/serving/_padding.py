@@ -36,6 +36,8 @@ class PaddedCall(Generic[Result]):
     def _run_op(self, op: Any, args: tuple, options: dict[str, Any]) -> Any:
         if (place := _SLOTS.get(op)) is not None:
             args = (*args[:place], self._masked(args[place]), *args[place + 1 :])
+        elif "slots" in options and args and args[0] in _SLOTS:  # a graph that was not lowered wraps it in another op
+            options = options | {"slots": self._masked(options["slots"])}
         return op(*args, **options)
 
     def _masked(self, slots: Tensor) -> Tensor:

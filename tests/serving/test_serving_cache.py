@@ -215,6 +215,15 @@ def test_a_long_sequence_runs_in_the_pages_of_its_window():
     assert cache.free_pages == 3
 
 
+def test_a_sequence_that_starts_again_releases_its_pages_again():
+    cache = new_cache(window_left=0)
+    sequence = cache.add()
+    for _ in range(2):
+        cache.extend({sequence: 8})
+        assert cache.extend({sequence: 1}).block_table[0, :2].tolist() == [-1, -1]
+        cache.truncate(sequence, 0)
+
+
 def test_a_path_that_needs_a_copy_of_a_shared_page_may_not_fit():
     cache = new_cache(pages=1)
     cache.extend({(parent := cache.add()): 3})
