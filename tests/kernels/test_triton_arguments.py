@@ -95,5 +95,5 @@ def test_every_integer_fits_its_type_at_the_limits_of_a_call(monkeypatch):
         monkeypatch.setattr(module, "load", checking)
         monkeypatch.setattr(module, "device_gpu", lambda device: INTERPRETER._replace(sms=132))
     run_calls_at_the_limits()
-    forward = {"attend_tiles", "attend_stream_k", "combine"}
+    forward = {"assign_splits", "attend_tiles", "attend_stream_k", "combine"}
     assert started == {*forward, "differentiate_queries", "differentiate_keys", "write_rows", "merge_rows"}

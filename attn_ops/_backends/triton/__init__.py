@@ -1,8 +1,9 @@
 """The Triton backend: the whole contract, on any GPU that Triton supports.
 
 On the host, `configs` picks tile shapes, `arguments` flattens a problem, `launches` decides which kernels run and
-`runtime` builds and starts them. The kernels are in `forward`, `combine`, `backward`, `write_cache` and `merge`. They
-share `scheduler` (the division of work), `sequences`, `mask`, `paged_kv`, `score_mod`, `softmax` and `results`.
+`runtime` builds and starts them. The kernels are in `balance`, `forward`, `combine`, `backward`, `write_cache` and
+`merge`. They share `scheduler` (the division of work), `sequences`, `mask`, `paged_kv`, `score_mod`, `softmax` and
+`results`.
 """
 
 import torch

@@ -1,68 +1,105 @@
 """Split-KV: the partials that splits leave in the scratch, and the kernel that combines them.
 
-The scratch, in 32-bit words: headers `[places, Hk, HEADER]`, then partials `[..., Hk, partial_rows, v_width + STATS]`.
-A header is (splits, sequence, first row, rows), with 0 splits if its place started no split tile.
+The scratch, in 32-bit words: any split table, headers `[places, Hk, HEADER]`, and partials
+`[..., Hk, partial_rows, v_width + STATS]`. A header names some rows of a split tile, for `combine` to finish.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from attn_ops._backends.triton.arguments import Addresses, Call
+from attn_ops._backends.triton.balance import TABLE
 from attn_ops._backends.triton.results import store_result
 from attn_ops._backends.triton.runtime import kernel, pdl_wait, pointer
 from attn_ops._backends.triton.scheduler import Schedule, Split
 from attn_ops._backends.triton.softmax import Partial, finite_or_zero
 
-HEADER = tl.constexpr(4)
+HEADER = tl.constexpr(8)
 STATS = tl.constexpr(4)  # row max, row sum, offset, and a word that keeps rows 16-byte aligned
 
 
+class Header(NamedTuple):
+    end: tl.tensor  # it names the tile's rows in [start, end). With an end of 0 the rest may hold anything
+    start: tl.tensor
+    place: tl.tensor  # this and the next are as in `Split`
+    splits: tl.tensor
+    sequence: tl.tensor
+    first_row: tl.tensor  # of the tile, among those of its KV head in q
+
+
 def scratch_words(schedule: Schedule, kv_heads: int, v_width: int) -> int:
-    if not schedule.later_splits:
-        return 0
-    partials = (1 + schedule.later_splits) * schedule.partial_rows * (v_width + STATS.value)
-    return schedule.places * kv_heads * (HEADER.value + partials)
+    partial = schedule.partial_rows * (v_width + STATS.value)
+    if schedule.split_places:
+        return schedule.entries * TABLE.value + schedule.split_places * kv_heads * (HEADER.value + partial)
+    if schedule.later_splits:
+        return schedule.places * kv_heads * (HEADER.value + (1 + schedule.later_splits) * partial)
+    return 0
 
 
 @triton.jit
-def _header(at: Addresses, call: Call, place: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
-    return pointer(at.scratch, tl.int32) + (place.to(tl.int64) * call.kv_heads + kv_head) * HEADER
+def _header_places(schedule: Schedule) -> tl.tensor:
+    return tl.where(schedule.split_places > 0, schedule.split_places, schedule.places)
 
 
 @triton.jit
-def clear_header(at: Addresses, call: Call, place: tl.tensor, kv_head: tl.tensor) -> None:
+def _header_word(call: Call, schedule: Schedule, place: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    table = tl.where(schedule.split_places > 0, schedule.entries, 0).to(tl.int64) * TABLE
+    return table + (place.to(tl.int64) * call.kv_heads + kv_head) * HEADER
+
+
+@triton.jit
+def clear_header(at: Addresses, call: Call, schedule: Schedule, place: tl.tensor, kv_head: tl.tensor) -> None:
     """Scalars are stored by one thread, so this stays ahead of the same program's `store_header`."""
-    tl.store(_header(at, call, place, kv_head), 0)
+    tl.store(pointer(at.scratch, tl.int32) + _header_word(call, schedule, place, kv_head), 0)
 
 
 @triton.jit
 def store_header(
-    at: Addresses, call: Call, split: Split, sequence: tl.tensor, first_row: tl.tensor, rows: tl.tensor
+    at: Addresses,
+    call: Call,
+    schedule: Schedule,
+    split: Split,
+    sequence: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
 ) -> None:
-    header = _header(at, call, split.place, split.kv_head)
-    tl.store(header, split.splits)
-    tl.store(header + 1, sequence)
-    tl.store(header + 2, first_row)
-    tl.store(header + 3, rows)
+    """A tile with many splits has many headers, so that no program of `combine` is left with many partials."""
+    start, end = split.number * rows // split.headers, (split.number + 1) * rows // split.headers
+    header = Header(end, start, split.place, split.splits, sequence, first_row)
+    words = pointer(at.scratch, tl.int32) + _header_word(call, schedule, split.header, split.kv_head)
+    for word in tl.static_range(len(header)):
+        tl.store(words + word, header[word])
 
 
 @triton.jit
 def _partial_pointers(
-    at: Addresses, call: Call, schedule: Schedule, split: Split, row: tl.tensor, config: tl.constexpr
+    at: Addresses,
+    call: Call,
+    schedule: Schedule,
+    place: tl.tensor,
+    kv_head: tl.tensor,
+    number: tl.tensor,
+    row: tl.tensor,
+    config: tl.constexpr,
 ) -> tl.tensor:
-    """To the start of each row. Either `split.number` or `row` is a vector."""
-    later = schedule.places + split.place.to(tl.int64) * schedule.later_splits + split.number - 1
-    place = tl.where(split.number == 0, split.place.to(tl.int64), later)
-    rows = (place * call.kv_heads + split.kv_head) * schedule.partial_rows + row
-    headers = tl.cast(schedule.places, tl.int64) * call.kv_heads * HEADER
-    return pointer(at.scratch, tl.float32, 4) + (headers + rows * (config.v_width + STATS))
+    """To the start of each row. Either the split's `number` or `row` is a vector."""
+    place = place.to(tl.int64)
+    later = tl.where(schedule.split_places > 0, place, schedule.places + place * schedule.later_splits - 1)
+    partial = tl.where(number == 0, place, later + number)
+    rows = (partial * call.kv_heads + kv_head) * schedule.partial_rows + row
+    first = _header_word(call, schedule, _header_places(schedule), 0)
+    return pointer(at.scratch, tl.float32, 4) + (first + rows * (config.v_width + STATS))
 
 
 @triton.jit
 def store_partial(
     at: Addresses, call: Call, schedule: Schedule, partial: Partial, split: Split, real: tl.tensor, config: tl.constexpr
 ) -> None:
-    rows = _partial_pointers(at, call, schedule, split, tl.arange(0, config.tile), config)
+    rows = _partial_pointers(
+        at, call, schedule, split.place, split.kv_head, split.number, tl.arange(0, config.tile), config
+    )
     tl.store(rows[:, None] + tl.arange(0, config.v_width)[None, :], partial.out, real[:, None])
     tl.store(rows + config.v_width, partial.row_max, real)
     tl.store(rows + config.v_width + 1, partial.row_sum, real)
@@ -85,11 +122,11 @@ def _combine_row(
     row_max = tl.full((1,), float("-inf"), tl.float32)
     row_sum = tl.full((1,), 0, tl.float32)
     out = tl.full((config.v_width,), 0, tl.float32)
-    first = _partial_pointers(at, call, schedule, Split(place, kv_head, tl.arange(0, 1), splits), row, config)
+    first = _partial_pointers(at, call, schedule, place, kv_head, tl.arange(0, 1), row, config)
     offset = tl.load(first + config.v_width + 2)
     for start in range(0, splits, at_once):
         numbers = start + tl.arange(0, at_once)
-        rows = _partial_pointers(at, call, schedule, Split(place, kv_head, numbers, splits), row, config)
+        rows = _partial_pointers(at, call, schedule, place, kv_head, numbers, row, config)
         outs = tl.load(rows[:, None] + tl.arange(0, config.v_width)[None, :], (numbers < splits)[:, None], 0.0)
         maxes = tl.load(rows + config.v_width, numbers < splits, float("-inf"))
         sums = tl.load(rows + config.v_width + 1, numbers < splits, 0.0)
@@ -103,14 +140,22 @@ def _combine_row(
 
 @kernel
 def combine(at: Addresses, call: Call, schedule: Schedule, config: tl.constexpr) -> None:
-    """Each header has the same number of programs, which take the rows of its tile in turn."""
+    """Each header has the same number of programs, which take its rows in turn."""
     pdl_wait(config)
-    headers = schedule.places * call.kv_heads
+    headers = _header_places(schedule) * call.kv_heads
     place, kv_head = tl.program_id(0) % headers // call.kv_heads, tl.program_id(0) % call.kv_heads
-    header = _header(at, call, place, kv_head)
-    splits, sequence, first_row, rows = tl.load(header), tl.load(header + 1), tl.load(header + 2), tl.load(header + 3)
-    for row in range(tl.program_id(0) // headers, tl.where(splits > 0, rows, 0), tl.num_programs(0) // headers):
-        partial = _combine_row(at, call, schedule, place, kv_head, splits, row, config)
-        flat = first_row + row + tl.arange(0, 1)
-        head = kv_head * call.group_size + flat % call.group_size
-        store_result(at, call, partial, sequence, flat // call.group_size, head, tl.full((1,), 1, tl.int1), config)
+    words = pointer(at.scratch, tl.int32) + _header_word(call, schedule, place, kv_head)
+    header = Header(
+        tl.load(words),
+        tl.load(words + 1),
+        tl.load(words + 2),
+        tl.load(words + 3),
+        tl.load(words + 4),
+        tl.load(words + 5),
+    )
+    start = tl.where(header.end > 0, header.start, 0) + tl.program_id(0) // headers
+    for row in range(start, header.end, tl.num_programs(0) // headers):
+        partial = _combine_row(at, call, schedule, header.place, kv_head, header.splits, row, config)
+        flat = header.first_row + row + tl.arange(0, 1)
+        token, head = flat // call.group_size, kv_head * call.group_size + flat % call.group_size
+        store_result(at, call, partial, header.sequence, token, head, tl.full((1,), 1, tl.int1), config)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from attn_ops._backends.triton.arguments import Addresses, Call
+from attn_ops._backends.triton.balance import find_split, has_split_places, split_place_entry
 from attn_ops._backends.triton.combine import clear_header, store_header, store_partial
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
 from attn_ops._backends.triton.mask import Tile, block_span, hides_any, live_blocks, read_tile, sees
@@ -115,6 +116,7 @@ def _attend_split(
     call: Call,
     schedule: Schedule,
     sequence: Sequence,
+    tile: Tile,
     first_row: tl.tensor,
     first_block: tl.tensor,
     blocks: tl.tensor,
@@ -122,44 +124,61 @@ def _attend_split(
     config: tl.constexpr,
 ) -> None:
     """Stores the tile's result if this is its only split, and otherwise leaves a partial in the scratch."""
-    tile = read_tile(at, call, sequence, split.kv_head, first_row, config)
     first = tl.maximum(tile.first, first_block * config.block)
     end = tl.minimum(tile.end, (first_block + blocks) * config.block)
+    rows = tl.minimum(sequence.q_len * call.group_size - first_row, config.tile)
+    if (split.splits > 1) & (split.number < split.headers):
+        store_header(at, call, schedule, split, sequence.number, sequence.q_start * call.group_size + first_row, rows)
     partial = _accumulate(at, call, sequence, tile, split.kv_head, first, end, config)
 
-    rows = tl.minimum(sequence.q_len * call.group_size - first_row, config.tile)
     real = tl.arange(0, config.tile) < rows
     if split.splits == 1:
         store_result(at, call, partial, sequence.number, sequence.q_start + tile.token, tile.head, real, config)
     else:
         store_partial(at, call, schedule, partial, split, real, config)
-        if split.number == 0:
-            store_header(at, call, split, sequence.number, sequence.q_start * call.group_size + first_row, rows)
 
 
 @kernel
 def attend_tiles(at: Addresses, call: Call, schedule: Schedule, config: tl.constexpr) -> None:
-    """A program for each split of each tile. A tile's splits follow from its own sequence alone."""
-    pdl_wait(config)
-    most_splits = schedule.later_splits + 1
-    place, kv_head, number = grid_position(tl.program_id(0), schedule, most_splits)
-    place = schedule.places - 1 - place  # a causal sequence's last tiles are its longest
-    if (most_splits > 1) & (number == 0):
-        clear_header(at, call, place, kv_head)
+    """A program for each split of each tile.
 
-    entry, tile = find_tile(
-        at.cu_seqlens_q, call.cu_seqlens_q, call.max_q_len, call.group_size, call, schedule, place, config.tile
-    )
-    sequence = read_sequence(at, call, entry)
-    first_block, blocks = live_blocks(sequence, config)
-    # The square root balances the time of one split against the cost of combining them all.
-    count = tl.maximum(tl.minimum(tl.sqrt_rn(blocks.to(tl.float32)).to(tl.int32), most_splits), 1)
-    if (tile < tile_count(call, schedule, sequence, config)) & (number < count):
-        size = (blocks + count - 1) // count
-        split = Split(place, kv_head, number, count)
-        _attend_split(
-            at, call, schedule, sequence, tile * config.tile, first_block + number * size, size, split, config
+    Those at split places follow the split table. At the other places a tile's splits follow from its own sequence
+    alone, which `batch_invariant` relies on.
+    """
+    pdl_wait(config)
+    program = tl.program_id(0) - schedule.split_places * call.kv_heads
+    if program < 0:
+        place, kv_head = tl.program_id(0) // call.kv_heads, tl.program_id(0) % call.kv_heads
+        clear_header(at, call, schedule, place, kv_head)
+        entry = split_place_entry(at, schedule, place)
+        if entry == schedule.entries:
+            return
+        index, first_place, number, splits = find_split(at, entry, place)
+        sequence = read_sequence(at, call, entry)
+        split = Split(first_place, kv_head, number, splits, place, splits)
+    else:
+        most_splits = schedule.later_splits + 1
+        place, kv_head, number = grid_position(program, schedule, most_splits)
+        place = schedule.places - 1 - place  # a causal sequence's last tiles are its longest
+        if (most_splits > 1) & (number == 0):
+            clear_header(at, call, schedule, place, kv_head)
+        entry, index = find_tile(
+            at.cu_seqlens_q, call.cu_seqlens_q, call.max_q_len, call.group_size, call, schedule, place, config.tile
         )
+        moved = has_split_places(at, schedule, entry)
+        sequence = read_sequence(at, call, entry)
+        # The square root balances the time of one split against the cost of combining them all.
+        splits = tl.sqrt_rn(live_blocks(sequence, config)[1].to(tl.float32)).to(tl.int32)
+        splits = tl.maximum(tl.minimum(splits, most_splits), 1)
+        if moved | (index >= tile_count(call, schedule, sequence, config)) | (number >= splits):
+            return
+        split = Split(place, kv_head, number, splits, place, tl.full((), 1, tl.int32))
+
+    first_row = index * config.tile
+    tile = read_tile(at, call, sequence, kv_head, first_row, config)
+    first_block, blocks = block_span(tile.first, tile.end, config)
+    size = (blocks + splits - 1) // splits
+    _attend_split(at, call, schedule, sequence, tile, first_row, first_block + number * size, size, split, config)
 
 
 @kernel
@@ -167,21 +186,24 @@ def attend_stream_k(at: Addresses, call: Call, schedule: Schedule, config: tl.co
     """A program for each stream-K range and KV head."""
     pdl_wait(config)
     place, kv_head = tl.program_id(0) // call.kv_heads, tl.program_id(0) % call.kv_heads
-    clear_header(at, call, place, kv_head)
+    clear_header(at, call, schedule, place, kv_head)
     point, stop, size = stream_range(at, call, schedule, place, config)
     if point < stop:
         entry, before = find_in_stream(at, call, schedule, point, config)
         while point < stop:
             sequence = read_sequence(at, call, entry)
             each, cost = stream_costs(call, schedule, sequence, config)
-            tile = (point - before) // each
-            tile_start = before + tile * each
+            index = (point - before) // each
+            tile_start = before + index * each
             split_stop = tl.minimum(tile_start + each, stop)
             if tile_count(call, schedule, sequence, config) > 0:
-                first = tile_start // size
-                split = Split(first, kv_head, place - first, (tile_start + each - 1) // size - first + 1)
+                first, last = tile_start // size, (tile_start + each - 1) // size
+                # The range with the last split may need its header for a later tile.
+                split = Split(first, kv_head, place - first, last - first + 1, place, last - first)
+                first_row = index * config.tile
+                tile = read_tile(at, call, sequence, kv_head, first_row, config)
                 block, blocks = live_blocks(sequence, config)[0] + point - tile_start, split_stop - point
-                _attend_split(at, call, schedule, sequence, tile * config.tile, block, blocks, split, config)
+                _attend_split(at, call, schedule, sequence, tile, first_row, block, blocks, split, config)
             point = split_stop
             if point == before + cost:
                 entry, before = entry + 1, point

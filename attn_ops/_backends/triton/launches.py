@@ -1,8 +1,8 @@
 """Which kernels serve a call, and on what grids. All of it follows from shapes and the number of SMs.
 
 A sequence is short or long by its number of query rows to a KV head. Short ones are bound by memory, and get small
-tiles with their keys split; long ones are bound by arithmetic, and get large tiles. A packed batch may hold both, so
-it gets both launches, and each passes over the other's sequences.
+tiles and stream-K; long ones are bound by arithmetic, and get large tiles, split where `balance` finds that it pays.
+A packed batch may hold both, so it gets both launches, and each passes over the other's sequences.
 """
 
 from math import isqrt
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from attn_ops._backends.gpu import Gpu, ceil_div
 from attn_ops._backends.triton.arguments import addresses, converts_sinks, describe_call
+from attn_ops._backends.triton.balance import BalanceConfig, assign_splits
 from attn_ops._backends.triton.combine import combine, scratch_words
 from attn_ops._backends.triton.configs import LARGE_TILE, MEDIUM_TILE, SMALL_TILE, Config, choose_config, combine_config
 from attn_ops._backends.triton.forward import attend_stream_k, attend_tiles
@@ -20,7 +21,8 @@ from attn_ops._backends.triton.runtime import KernelConfig, device_gpu, load, wi
 from attn_ops._backends.triton.scheduler import LEAST_RANGE, Schedule
 from attn_ops._problem import Launch, Problem
 
-MOST_SPLITS = 32  # of one tile of `attend_tiles`
+MOST_SPLITS = 32  # of one tile, where the host sets their number
+SPLIT_WAVES = 3  # of programs at split places, which bounds the scratch
 WORTH_SPLITTING = 1024  # keys; below this a large tile's splits cost more to combine than they save
 CACHED_BYTES = 24 << 20  # of keys and values that running tiles can count on finding in L2
 COMBINE_PROGRAMS = 4096  # enough to fill any GPU
@@ -47,14 +49,18 @@ def _usual_rows(p: Problem) -> int:
     return ceil_div(p.tokens, p.batch) * p.group
 
 
-def _with_combine(
+def _launches(
     p: Problem, kernel: Any, config: Config, programs: int, schedule: Schedule, words: int
 ) -> list[KernelLaunch]:
-    """The kernel, and `combine` if it can leave partials."""
+    """The kernel, after `assign_splits` if it has split places, and before `combine` if it can leave partials."""
     launches = [KernelLaunch(kernel, config, programs, schedule, words)]
-    if schedule.later_splits and (kernel is attend_tiles or schedule.places > 1):
-        headers = schedule.places * p.kv_heads
-        each = min(schedule.partial_rows, _usual_rows(p), ceil_div(COMBINE_PROGRAMS, headers))
+    if schedule.split_places:
+        balance = BalanceConfig(pdl=config.pdl, tile=config.tile, block=config.block)
+        launches.insert(0, KernelLaunch(assign_splits, balance, 1, schedule, words))
+    if words and (kernel is attend_tiles or schedule.places > 1):
+        headers = (schedule.split_places or schedule.places) * p.kv_heads
+        rows = schedule.partial_rows if schedule.split_places else min(schedule.partial_rows, _usual_rows(p))
+        each = min(rows, ceil_div(COMBINE_PROGRAMS, headers))
         combining = with_overrides(combine, combine_config(config))
         launches.append(KernelLaunch(combine, combining, headers * each, schedule, words))
     return launches
@@ -67,7 +73,7 @@ def section_of(p: Problem) -> int:
     return next(heads for heads in range(max(1, min(fitting, p.kv_heads)), 0, -1) if p.kv_heads % heads == 0)
 
 
-def _by_tiles(p: Problem, config: Config, rows: range, splits: int) -> list[KernelLaunch]:
+def _tile_schedule(p: Problem, config: Config, rows: range, splits: int) -> Schedule:
     most_rows = min(rows[-1], _most_rows(p))
     searched = p.packed and rows[-1] == ANY_ROWS
     tiles_each = 0 if searched else ceil_div(most_rows, config.tile)
@@ -75,32 +81,42 @@ def _by_tiles(p: Problem, config: Config, rows: range, splits: int) -> list[Kern
     # Short sequences share no keys among tiles, and all heads side by side read whole pages.
     section = section_of(p) if rows[-1] == ANY_ROWS else p.kv_heads
     partial_rows = min(most_rows, config.tile)
-    schedule = Schedule(rows[0], rows[-1], _entries(p), places, splits - 1, partial_rows, tiles_each, section)
-    words = scratch_words(schedule, p.kv_heads, config.v_width)
-    return _with_combine(p, attend_tiles, config, places * p.kv_heads * splits, schedule, words)
+    return Schedule(rows[0], rows[-1], _entries(p), places, splits - 1, partial_rows, tiles_each, section)
+
+
+def _by_tiles(p: Problem, config: Config, schedule: Schedule) -> list[KernelLaunch]:
+    programs = (schedule.split_places + schedule.places * (1 + schedule.later_splits)) * p.kv_heads
+    return _launches(p, attend_tiles, config, programs, schedule, scratch_words(schedule, p.kv_heads, config.v_width))
 
 
 def _stream_k(p: Problem, gpu: Gpu, config: Config, rows: range) -> list[KernelLaunch]:
     tiles = _entries(p) * ceil_div(min(rows[-1], _most_rows(p)), config.tile)  # whatever cu_seqlens_q holds
     most_cost = tiles * (ceil_div(p.capacity, config.block) + 1)
     if most_cost >= 1 << 30:  # too many to count in 32 bits; such a batch fills the GPU without splitting
-        return _by_tiles(p, config, rows, splits=1)
+        return _by_tiles(p, config, _tile_schedule(p, config, rows, splits=1))
     ranges = max(1, gpu.sms * config.residents // p.kv_heads)
     schedule = Schedule(rows[0], rows[-1], _entries(p), ranges, 1, min(_most_rows(p), config.tile))
     words = scratch_words(schedule, p.kv_heads, config.v_width)
     ranges = min(ranges, ceil_div(most_cost, LEAST_RANGE.value))
-    return _with_combine(p, attend_stream_k, config, ranges * p.kv_heads, schedule._replace(places=ranges), words)
+    return _launches(p, attend_stream_k, config, ranges * p.kv_heads, schedule._replace(places=ranges), words)
+
+
+def _may_need_splits(p: Problem, config: Config, resident_programs: int) -> bool:
+    """Whether, for all that the shapes tell, one large tile's keys could set the call's time."""
+    if p.batch_invariant or p.capacity < WORTH_SPLITTING:
+        return False
+    programs = ceil_div(_most_rows(p), config.tile) * p.kv_heads  # for one sequence; if packed, for all
+    if p.op == "prefill" and p.capacity <= p.max_q_len:  # whole prompts, where long keys come with many tiles
+        return programs * (1 if p.packed else p.batch) < resident_programs
+    return (p.packed and p.batch > 1) or 2 * programs <= SPLIT_WAVES * resident_programs
 
 
 def _long(p: Problem, gpu: Gpu, fewest_rows: int) -> list[KernelLaunch]:
-    """Keys are split only where there are too few tiles to fill the GPU, as for a short chunk on a long prefix."""
     config = with_overrides(attend_tiles, choose_config(p, gpu, LARGE_TILE))
-    tiles = ceil_div(_most_rows(p), config.tile)
-    tiles = tiles + p.batch - 1 if p.packed else tiles * p.batch
-    splits = gpu.sms * config.residents // (tiles * p.kv_heads)
-    if p.batch_invariant or p.capacity < WORTH_SPLITTING:
-        splits = 1
-    return _by_tiles(p, config, range(fewest_rows, ANY_ROWS + 1), min(max(splits, 1), MOST_SPLITS))
+    schedule = _tile_schedule(p, config, range(fewest_rows, ANY_ROWS + 1), splits=1)
+    if _may_need_splits(p, config, resident := gpu.sms * config.residents):
+        schedule = schedule._replace(split_places=SPLIT_WAVES * resident // p.kv_heads, resident_programs=resident)
+    return _by_tiles(p, config, schedule)
 
 
 def _plan_invariant(p: Problem, gpu: Gpu) -> list[KernelLaunch]:
@@ -110,7 +126,8 @@ def _plan_invariant(p: Problem, gpu: Gpu) -> list[KernelLaunch]:
     if p.packed or not launches:
         tile = SMALL_TILE if p.group <= SMALL_TILE else MEDIUM_TILE
         config = with_overrides(attend_tiles, choose_config(p, gpu, tile))
-        launches += _by_tiles(p, config, short, min(isqrt(ceil_div(p.capacity, config.block)), MOST_SPLITS))
+        splits = min(isqrt(ceil_div(p.capacity, config.block)), MOST_SPLITS)
+        launches += _by_tiles(p, config, _tile_schedule(p, config, short, splits))
     return launches
 
 

@@ -42,6 +42,13 @@ def live_blocks(sequence: Sequence, config: tl.constexpr) -> tuple:
 
 
 @triton.jit
+def keys_seen(sequence: Sequence, token: tl.tensor) -> tl.tensor:
+    """How many keys a token sees at most, in float32."""
+    first, end = tl.maximum(sequence.first, sequence.left + token), tl.minimum(sequence.end, sequence.right + token)
+    return tl.where(first < end, end - first, 0).to(tl.float32)
+
+
+@triton.jit
 def read_tile(
     at: Addresses, call: Call, sequence: Sequence, kv_head: tl.tensor, first_row: tl.tensor, config: tl.constexpr
 ) -> Tile:

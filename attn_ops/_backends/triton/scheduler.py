@@ -19,6 +19,7 @@ class Schedule(NamedTuple):
 
     A place is a tile's number in the grid, or a stream-K range's. Each place starts at most one split tile for each KV
     head, so it has one header for each in the scratch, and room for the tile's first partial. Later ones follow.
+    Where there are split places, only those have headers, and each has room for one partial.
     """
 
     fewest_rows: int  # sequences with other numbers of rows to a KV head belong to another launch
@@ -29,15 +30,19 @@ class Schedule(NamedTuple):
     partial_rows: int  # room for each partial
     tiles_each: int = 0  # places for each entry; 0 where they follow from cu_seqlens_q
     section: int = 1  # KV heads whose tiles run side by side
+    split_places: int = 0  # ahead of the others, for `assign_splits` to hand out
+    resident_programs: int = 0  # that the whole GPU runs at once
 
 
 class Split(NamedTuple):
     """One run of a tile's keys."""
 
-    place: tl.tensor  # the one that has the tile's first split
+    place: tl.tensor  # the one that has room for the tile's first partial
     kv_head: tl.tensor
     number: tl.tensor
     splits: tl.tensor  # in the tile
+    header: tl.tensor  # the place that runs this split
+    headers: tl.tensor  # this many of the tile's first splits each write one, for a part of its rows
 
 
 @triton.jit
