@@ -149,6 +149,8 @@ def _has_nan(*tensors: Tensor) -> bool:
 def _attend_fused(p: Problem, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """All three are `[B, S, heads, D]`."""
     causal = p.causal or p.window_right == 0
+    if q.dtype == torch.float16:  # the kernel rounds its weights to q's dtype, where a long tail would become 0
+        q, k, v = q.float(), k.float(), v.float()
     q, k, v = ((t if t.stride(-1) == 1 else t.contiguous()).transpose(1, 2) for t in (q, k, v))
     assert fused_cpu_attention is not None
     out, lse = fused_cpu_attention(q, k, v, is_causal=causal and q.shape[2] > 1, scale=p.score_scale)

@@ -76,6 +76,8 @@ def _accumulate(
         row_state, column_state = read_seed(at, sequence.number)
         row_hashes = absorb(absorb(row_state, tile.head), tile.token)
 
+    # Weights fill float16's range up to 2**15. Otherwise a long tail of keys 17 below the best would all round to 0.
+    gain: tl.constexpr = 15.0 if config.operand == tl.float16 else 0.0
     unit2 = unit * LOG2_E
     row_max = tl.full((config.tile,), float("-inf"), tl.float32)
     row_sum = tl.full((config.tile,), 0, tl.float32)
@@ -93,7 +95,7 @@ def _accumulate(
         if hides_any(tile, start, config) | (sign != 1):
             scores = tl.where(sees(tile, start, config), scores * sign, float("-inf"))
 
-        weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, unit2)
+        weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, unit2, gain)
         if config.dropout:
             column_hashes = absorb(column_state, start + tl.arange(0, config.block))
             weights = tl.where(kept(call, row_hashes, column_hashes), weights, 0.0)
@@ -101,8 +103,9 @@ def _accumulate(
         v = load_block(at.v, v_head, v_dims < v_dim, call.v, call, pages, start, first, end, v_access, config)
         out = tl.dot(weights.to(config.operand), v, out * rescale[:, None], input_precision=config.precision)
         # Read an iteration ahead: a table read in the same one would take half of the pipeline's stages.
-        pages = read_pages(at, call, sequence, block + 1, config)
+        pages = read_pages(at, call, sequence, start + config.block, config)
 
+    out, row_sum = out * 0.5**gain, row_sum * 0.5**gain
     if config.fp8 != "":
         out *= read_scale(at.v_scale, call.v_scale_head, kv_head)
     if config.dropout:

@@ -24,11 +24,16 @@ def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def online_softmax(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, unit: tl.tensor) -> tuple:
-    """Takes in a block of scores, whose unit is `unit` in base 2: (weights, rescale, row_max, row_sum)."""
+def online_softmax(
+    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, unit: tl.tensor, gain: tl.constexpr
+) -> tuple:
+    """Takes in a block of scores, whose unit is `unit` in base 2: (weights, rescale, row_max, row_sum).
+
+    The weights, and so the row sum, are 2**gain times the true ones.
+    """
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     shift = finite_or_zero(new_max)
-    weights = tl.exp2((scores - shift[:, None]) * unit)
+    weights = tl.exp2(tl.fma(scores - shift[:, None], unit, gain))
     rescale = tl.exp2((row_max - shift) * unit)
     return weights, rescale, new_max, tl.fma(row_sum, rescale, tl.sum(weights, 1))
 
