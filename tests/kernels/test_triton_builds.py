@@ -63,6 +63,7 @@ CALLS = {
     "decode float32 e5m2": (paged(128, 128, 1, torch.float32, E5M2), [90]),
     "decode 576": (paged(576, 512, 1), [120]),
     "draft 256": (paged(256, 256, 16, draft=True, softcap=30.0, older_layout=True), [89, 90]),
+    "draft 128": (paged(128, 128, 64, draft=True), [90]),
     "chunk 192 e4m3": (paged(192, 128, 512, stored=E4M3, **BIASED), [90, 120]),
     "chunk 576": (paged(576, 512, 512, older_layout=True, **BIASED), [89, 90]),
 }

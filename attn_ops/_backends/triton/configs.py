@@ -18,6 +18,7 @@ from attn_ops._problem import Problem
 from attn_ops._require import FP8_DTYPES
 
 SMALL_TILE, MEDIUM_TILE, LARGE_TILE = 16, 64, 128
+PAGE_RUN = 16  # the usual page sizes are multiples of this, and so is every block
 
 
 class Tiling(NamedTuple):
@@ -52,6 +53,7 @@ class Config(ResultConfig):
     k_access: Access
     v_access: Access
     paged: bool
+    page_run: int  # so many keys, from a multiple of that, are sure to share a page
     stored: Any  # the dtype of k and v; uint8 for fp8
     fp8: str  # "e4m3", "e5m2" or ""
     converts_e4m3: bool  # whether the GPU has an instruction for it
@@ -116,11 +118,12 @@ def _tiling(p: Problem, gpu: Gpu, tile: int, k_access: Access, v_access: Access)
     if tile == MEDIUM_TILE:
         return Tiling(tile, 64 if widest <= 128 else 32, 4, 2, 2)
     # Keys that pass through registers, and scores that need more of them, leave room for half a block.
-    plain = not (transposed or p.stored_dtype != p.q.dtype or score_flags(p).any or p.draft_mask is not None)
+    plain = not (transposed or p.stored_dtype != p.q.dtype or score_flags(p).any)
+    if 64 < widest <= 128:
+        return Tiling(64, 64, 4, 3, 2) if plain else Tiling(tile, 64, 8, 3, 1)
+    plain &= p.draft_mask is None  # the other tilings have no registers to spare
     if widest <= 64:
         return Tiling(tile, 64, 8, 3, 2 if plain and p.block_table is None else 1)
-    if widest <= 128:
-        return Tiling(64, 64, 4, 3, 2) if plain else Tiling(tile, 64, 8, 3, 1)
     return Tiling(tile, 64 if plain else 32, 8, 2, 1)
 
 
@@ -139,6 +142,7 @@ def choose_config(p: Problem, gpu: Gpu, tile: int) -> Config:
     rows = [p.q] if p.out is None else [p.q, p.out]
     row_vector = min(vector_along(t, -1) for t in rows)
     tiling = _tiling(p, gpu, tile, k_access, v_access)
+    whole_runs = vectorised and p.block_table is not None and p.page_size % PAGE_RUN == 0
     k_width, k_tail = _key_widths(p.dim)
     fp8 = dict(zip(FP8_DTYPES, ("e4m3", "e5m2"), strict=True)).get(p.stored_dtype, "")
     tf32 = p.q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -158,6 +162,7 @@ def choose_config(p: Problem, gpu: Gpu, tile: int) -> Config:
         k_access=k_access,
         v_access=v_access,
         paged=p.block_table is not None,
+        page_run=PAGE_RUN if whole_runs else max(k_access.tokens, v_access.tokens),
         stored=tl.uint8 if fp8 else DTYPES[p.q.dtype],
         fp8=fp8,
         converts_e4m3=gpu.capability >= (8, 9),

@@ -51,7 +51,7 @@ def _accumulate(
 ) -> Partial:
     """Over the keys in [first, end). They are cut from the tile's keys at the edges of blocks only."""
     first_block, blocks = block_span(first, end, config)
-    pages = read_pages(at, call, sequence, first_block, config)
+    pages = read_pages(at, call, sequence, first_block * config.block, config)
     scale = call.scale
     if config.fp8 != "":
         scale *= read_scale(at.k_scale, call.k_scale_head, kv_head)
@@ -82,8 +82,7 @@ def _accumulate(
     row_max = tl.full((config.tile,), float("-inf"), tl.float32)
     row_sum = tl.full((config.tile,), 0, tl.float32)
     out = tl.full((config.tile, config.v_width), 0, tl.float32)
-    for block in range(first_block, first_block + blocks):
-        start = block * config.block
+    for start in range(first_block * config.block, (first_block + blocks) * config.block, config.block):
         k = load_block(at.k, k_head, k_dims < k_dim, call.k, call, pages, start, first, end, k_access, config)
         products = tl.dot(q, tl.trans(k), input_precision=config.precision)
         if config.k_tail > 0:

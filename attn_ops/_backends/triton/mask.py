@@ -103,13 +103,31 @@ def _within(first: tl.tensor, end: tl.tensor, start: tl.tensor, width: tl.conste
 
 
 @triton.jit
+def _low_bits(count: tl.tensor) -> tl.tensor:
+    """A 64-bit word with that many of its lowest bits set, for any count."""
+    ones = tl.full((), -1, tl.int64)
+    return tl.where(count < 64, ~(ones << tl.minimum(tl.maximum(count, 0), 63).to(tl.int64)), ones)
+
+
+@triton.jit
+def _seen_bits(tile: Tile, start: tl.tensor) -> tl.tensor:
+    """For each row, one bit for each of the 64 keys from `start`."""
+    lead = tile.draft_start - start
+    shift = tl.minimum(tl.abs(lead), 63).to(tl.int64)
+    drafts = tl.where(lead < 0, tile.draft_bits >> shift, tile.draft_bits << shift) | _low_bits(lead)
+    return drafts & _low_bits(tile.row_end - start) & ~_low_bits(tile.row_first - start)
+
+
+@triton.jit
 def sees(tile: Tile, start: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Whether each row sees each key of the block from `start`, `[tile, block]`."""
-    visible = _within(tile.row_first, tile.row_end, start, config.block)
     if config.draft:
-        fixed, base = _split_columns(start, config.block)
-        entries = base - tile.draft_start + fixed
-        visible &= (entries < 0) | (((tile.draft_bits[:, None] >> (entries & 63).to(tl.int64)) & 1) != 0)
+        # A draft mask is read in a layout of its own. As one word a row, it needs little shared memory to leave that.
+        tl.static_assert(config.block <= 64)
+        fixed, base = _split_columns(0, config.block)
+        visible = ((_seen_bits(tile, start)[:, None] >> base.to(tl.int64) >> fixed.to(tl.int64)) & 1) != 0
+    else:
+        visible = _within(tile.row_first, tile.row_end, start, config.block)
     return visible
 
 

@@ -22,11 +22,16 @@ def byte_offsets(index: tl.tensor, stride: tl.tensor, size: tl.constexpr, config
 
 
 @triton.jit
-def read_pages(at: Addresses, call: Call, sequence: Sequence, block: tl.tensor, config: tl.constexpr) -> tl.tensor:
+def _run_starts(start: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """The first key of each key's page run, `[block]`. A thread's keys in one run then share their arithmetic."""
+    return start + tl.arange(0, config.block) // config.page_run * config.page_run
+
+
+@triton.jit
+def read_pages(at: Addresses, call: Call, sequence: Sequence, start: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """The page id of each key of a block, `[block]`, as the table has it. Keys past the table repeat its last entry."""
     if config.paged:
-        run: tl.constexpr = max(config.k_access.tokens, config.v_access.tokens)  # keys that are sure to share a page
-        keys = tl.minimum((block * config.block + tl.arange(0, config.block)) // run * run, call.capacity - 1)
+        keys = tl.minimum(_run_starts(start, config), call.capacity - 1)
         table = pointer(at.block_table, tl.uint8) + sequence.number.to(tl.int64) * call.table_sequence * 4
         entries = table + byte_offsets(divide(keys, call.by_page_size), call.table_entry, 4, config)
         pages = tl.load(entries.to(tl.pointer_type(tl.uint32)))
@@ -93,18 +98,19 @@ def load_block(
     vector: tl.constexpr = access.dims * access.tokens
     size: tl.constexpr = config.stored.primitive_bitwidth // 8
     keys = start + tl.arange(0, config.block)
-    rows, tokens = pointer(address, tl.uint8, vector * size), keys
+    # What no block changes is summed first, so each further term is one multiply-add.
+    pointers = (pointer(address, config.stored, vector) + offsets).to(tl.pointer_type(tl.uint8))
+    tokens = keys
     if config.paged:
-        entries = divide(keys // access.tokens * access.tokens, call.by_page_size)
+        entries = divide(_run_starts(start, config), call.by_page_size)
         tokens -= entries * (call.page_size // access.tokens * access.tokens)
         pages = tl.minimum(pages, tl.cast(call.pages - 1, tl.uint32))  # unsigned, so negative ids are clamped too
-        rows += byte_offsets(pages, strides.page // vector * vector, size, config)
+        pointers += byte_offsets(pages, strides.page // vector * vector, size, config)[:, None]
     if access.tokens > 1:
-        rows = rows.to(tl.pointer_type(config.stored)) + tokens
+        pointers = pointers.to(tl.pointer_type(config.stored)) + tokens[:, None]
     else:
-        rows += byte_offsets(tokens, strides.token // vector * vector, size, config)
-        rows = rows.to(tl.pointer_type(config.stored))
-    pointers = rows[:, None] + offsets
+        pointers += byte_offsets(tokens, strides.token // vector * vector, size, config)[:, None]
+        pointers = pointers.to(tl.pointer_type(config.stored))
 
     if access.tokens > 1:  # a load brings several keys at once, and some may be dead
         leading = keys // access.tokens * access.tokens
