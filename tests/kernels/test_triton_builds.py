@@ -6,6 +6,7 @@ file, as a script, which prints one line of JSON for each call.
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.cpu_only
 pytest.importorskip("triton")
 
 # SMs, and the bytes of shared memory that one program can have. Each further program takes 1 KiB more.
-GPUS = {80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
+GPUS = {75: (40, 64 << 10), 80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
@@ -52,9 +53,9 @@ BIASED = {"softcap": 30.0, "alibi_slopes": empty(32, dtype=torch.float32)}
 # The call, and the GPUs to build it for. sm_80, sm_89 and sm_120 share their tilings, so they take turns.
 CALLS = {
     "prefill 64": (prefill(64), [90]),
-    "prefill 128": (prefill(128), [89, 90]),
+    "prefill 128": (prefill(128), [75, 89, 90]),
     "prefill 256": (prefill(256, torch.float16), [90, 120]),
-    "prefill float32 256": (prefill(256, torch.float32, **BIASED), [120]),
+    "prefill float32 256": (prefill(256, torch.float32, **BIASED), [75, 120]),
     "prefill unaligned 100": (prefill(100), [80]),
     "decode 128": (paged(128, 128, 1), [80, 89, 90, 120]),
     "decode 256 invariant": (paged(256, 256, 1, batch_invariant=True), [89, 90]),
@@ -68,17 +69,23 @@ CALLS = {
     "chunk 576": (paged(576, 512, 512, older_layout=True, **BIASED), [89, 90]),
 }
 # The usual calls, whose speed rests on pipelined 16-byte copies and on matrix products that are not serialised.
-TUNED = ["prefill 64", "prefill 128", "prefill 256", "decode 128", "decode older layout", "decode e4m3"]
+TUNED = ["prefill 64", "prefill 128", "prefill 256", "decode 128", "decode older layout", "decode e4m3", "draft 128"]
 
 DROPPED = {"dropout_p": 0.1, **BIASED}
 BACKWARD_CALLS = {
     "backward 64": (prefill(64), [90]),
     "backward 128": (prefill(128), [80, 89, 90]),
-    "backward 256": (prefill(256), [90, 120]),
+    "backward 256": (prefill(256), [75, 90, 120]),
     "backward 256 with options": (prefill(256, **DROPPED), [90]),
     "backward float32 256": (prefill(256, torch.float32, **DROPPED), [120]),
 }
 CALLS |= BACKWARD_CALLS | {"prefill 128 with dropout": (prefill(128, dropout_p=0.1), [90])}
+
+
+def waits_first(ptx):
+    """Whether the PDL wait comes before any branch and any access to global memory."""
+    before, wait, _ = ptx.partition("griddepcontrol.wait")
+    return bool(wait) and not re.search(r"\w\.global\b|\bbra\b", before.partition(".entry")[2])
 
 
 def build_all(capability):
@@ -95,6 +102,7 @@ def build_all(capability):
             builds.append(
                 {
                     "name": built.metadata.name,
+                    "waits_first": not config.pdl or waits_first(built.asm["ptx"]),
                     "shared": built.metadata.shared,
                     "residents": getattr(config, "residents", 1),
                     "wide_copies": "cp.async.cg.shared.global" in built.asm["ptx"],
@@ -130,10 +138,14 @@ def test_kernels_build_and_fit(capability):
         for built in builds:
             assert (built["shared"] + 1024) * built["residents"] <= GPUS[capability][1] + 1024, (name, built)
             assert built["name"].startswith("attn_ops_"), built
+            assert built["waits_first"], (name, built)
             assert not built["fp8_products"], name
+        if capability < 80:  # no asynchronous copies
+            continue
         if name in TUNED:
-            assert builds[0]["wide_copies"], name
-            assert not builds[0]["serialised"], name
+            (attending,) = (built for built in builds if "attend" in built["name"])
+            assert attending["wide_copies"], name
+            assert not attending["serialised"], name
         if name in BACKWARD_CALLS and "float32" not in name:
             assert all(built["wide_copies"] and not built["serialised"] for built in builds), name
 

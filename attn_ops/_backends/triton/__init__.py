@@ -10,12 +10,13 @@ import torch
 
 from attn_ops._backends.support import Support
 from attn_ops._backends.triton.backward.launches import prepare_backward
+from attn_ops._backends.triton.configs import before_ampere
 from attn_ops._backends.triton.launches import prepare
 from attn_ops._backends.triton.merge import prepare_merge
-from attn_ops._backends.triton.runtime import INTERPRETED
+from attn_ops._backends.triton.runtime import INTERPRETED, device_gpu
 from attn_ops._backends.triton.score_mod import SCORE_MODS
 from attn_ops._backends.triton.write_cache import prepare_write
-from attn_ops._problem import Call, Problem
+from attn_ops._problem import Backward, Call, Problem
 
 _FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
 _MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions"}
@@ -32,15 +33,27 @@ def _decline(call: Call) -> str | None:
     return "it has no float64 kernels" if call.lead.dtype == torch.float64 else None
 
 
+def _too_wide(p: Problem, most: int) -> str | None:
+    """Past `most`, even the smallest tile needs more than 64 KB of shared memory."""
+    widest = max(p.dim, p.v_dim)
+    if widest > most and before_ampere(device_gpu(p.q.device)):
+        return f"on GPUs before sm_80 it takes head sizes up to {most} for this call, which has {widest}"
+    return None
+
+
 def _decline_attention(p: Problem) -> str | None:
     if p.q.dtype == torch.float32 and max(p.dim, p.v_dim) > 256:
         return f"in float32 it takes head sizes up to 256, and this call has {max(p.dim, p.v_dim)}"
-    return _decline(p)
+    return _decline(p) or _too_wide(p, 256)
+
+
+def _decline_backward(call: Backward) -> str | None:
+    return _decline(call) or _too_wide(call.problem, 128 if call.lead.dtype == torch.float32 else 256)
 
 
 KERNELS = {
     "attention": Support({*_TRAINABLE, *_FP8, "draft_mask"}, prepare, _decline_attention),
-    "backward": Support(_TRAINABLE, lambda call: prepare_backward(call.problem), _decline),
+    "backward": Support(_TRAINABLE, lambda call: prepare_backward(call.problem), _decline_backward),
     "write_cache": Support(_FP8, prepare_write, _decline),
     "merge": Support(set(), prepare_merge, _decline),
 }

@@ -97,13 +97,18 @@ def _has_short_strides(p: Problem) -> bool:
     return all(t.shape[axis] == 1 or t.stride(axis) * t.element_size() < 1 << 32 for t, axis in axes)
 
 
+def before_ampere(gpu: Gpu) -> bool:
+    """There Triton uses no tensor cores and no asynchronous copies, and shared memory may be only 64 KB."""
+    return (0, 0) < gpu.capability < (8, 0)
+
+
 def _tiling(p: Problem, gpu: Gpu, tile: int, k_access: Access, v_access: Access) -> Tiling:
     """`tile` is the most rows that are of use; wide heads get fewer. All but Hopper's fit 99 KB of shared memory."""
     widest = max(sum(_key_widths(p.dim)), padded(p.v_dim, 64))
     hopper = gpu.capability == HOPPER
-    if p.q.dtype == torch.float32 or k_access == Access():  # small tiles keep the unrolled code, and the build, short
-        size = 32 if widest <= 128 else 16
-        return Tiling(min(tile, size), size, 8, 1 if k_access == Access() else 2, 1)
+    if p.q.dtype == torch.float32 or k_access == Access() or before_ampere(gpu):
+        size = 32 if widest <= 128 else 16  # small tiles keep the unrolled code, and the build, short
+        return Tiling(min(tile, size), size, 8, 1 if k_access == Access() or before_ampere(gpu) else 2, 1)
     if widest > 256:
         return Tiling(min(tile, 32), 32, 8, 3, 1) if hopper else Tiling(16, 16, 4, 2, 1)
     transposed = k_access.tokens > 1 or v_access.tokens > 1  # such a block makes a second trip through shared memory

@@ -6,10 +6,14 @@ the config alone decides the build, a call costs a few microseconds, and a build
 addresses, with 0 for None, and whatever is known about their alignment is in the config.
 """
 
+import ctypes
+import os
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
+from subprocess import CalledProcessError
 from typing import Any, NewType
 
 import torch
@@ -29,6 +33,7 @@ _SCALAR_TYPES = {int: "i32", Long: "i64", float: "fp32"}
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 HOPPER = (9, 0)
+PDL_DRIVER = 12030  # CUDA 12.3; an earlier driver cannot capture a dependent launch in a graph
 INTERPRETER = Gpu(capability=(0, 0), sms=2, shared_bytes=99 << 10, l2_bytes=4 << 20)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -116,6 +121,32 @@ def build(kernel: Any, config: KernelConfig, target: Any) -> Any:
     return built
 
 
+@contextmanager
+def naming_remedies() -> Iterator[None]:
+    """Triton builds its launchers with a C compiler, and keeps all that it builds on disk."""
+    try:
+        yield
+    except (OSError, RuntimeError, CalledProcessError) as error:
+        bad_cc = isinstance(error, OSError) and error.filename and error.filename == os.environ.get("CC")
+        if bad_cc or isinstance(error, CalledProcessError) or "C compiler" in str(error):
+            raise RuntimeError(
+                "Triton needs a working C compiler and Python's headers: install gcc and python3-dev, or name a"
+                f" compiler in CC. It failed with: {error}"
+            ) from error
+        if isinstance(error, OSError):
+            raise RuntimeError(
+                "Triton needs folders that it can write: set TRITON_CACHE_DIR, and if need be TMPDIR, to one."
+                f" It failed with: {error}"
+            ) from error
+        raise
+
+
+def _driver_version() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
 @cache
 def load(kernel: Any, config: KernelConfig, device: torch.device) -> Callable[..., None]:
     """A function of (programs, *arguments) that starts the kernel on the device's current stream."""
@@ -127,8 +158,11 @@ def load(kernel: Any, config: KernelConfig, device: torch.device) -> Callable[..
     if INTERPRETED:
         return interpret
 
-    driver, index = triton.runtime.driver.active, device.index
-    with torch.cuda.device(index):
+    index = device.index
+    with torch.cuda.device(index), naming_remedies():
+        driver = triton.runtime.driver.active
+        if config.pdl and _driver_version() < PDL_DRIVER:
+            config = replace(config, pdl=False)
         built = build(kernel, config, driver.get_current_target())
         run = built.run  # loads the binary onto the current device
 

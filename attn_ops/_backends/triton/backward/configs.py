@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from attn_ops._backends.gpu import Gpu
-from attn_ops._backends.triton.configs import LARGE_TILE, Config, Tiling, choose_config, padded, register_cap
+from attn_ops._backends.triton.configs import (
+    LARGE_TILE,
+    Config,
+    Tiling,
+    before_ampere,
+    choose_config,
+    padded,
+    register_cap,
+)
 from attn_ops._backends.triton.runtime import HOPPER
 from attn_ops._backends.triton.score_mod import score_flags
 from attn_ops._problem import Problem
@@ -30,7 +38,7 @@ def _is_plain(p: Problem) -> bool:
 
 def _small_tiling(p: Problem, gpu: Gpu) -> Tiling | None:
     """For both kernels, where Hopper's half-precision products are not to be had. These fit 99 KB of shared memory."""
-    if p.q.dtype == torch.float32:
+    if p.q.dtype == torch.float32 or before_ampere(gpu):
         size = 32 if _widest(p) <= 64 else 16
         return Tiling(size, size, 8, 1, 1)
     if gpu.capability != HOPPER:
