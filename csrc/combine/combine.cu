@@ -1,77 +1,94 @@
-// The two small kernels around the attention kernels: one clears the tile counter, and one jobs splits.
+// The last step of split-KV: adds up the partial results of each tile that was split, and writes its output.
 #include "common/partials.cuh"
 #include "common/softmax.cuh"
 
-constexpr int THREADS = 256, LOADS_AT_ONCE = 4, QUADS_PER_ROW = V_DIM / 4;
+constexpr int QUADS = Config::QUADS;  // runs of 4 columns that a thread takes at once
+constexpr int LOADS_AT_ONCE = 4, ITEMS_PER_ROW = Config::V_DIM / (4 * QUADS);
 
-// Four columns of a row, over some of its splits.
+struct CombineSchedule {
+  float unshift;  // of the attention kernel's weights
+  int in_order;   // adds the splits one after another, as the attention kernel may have begun to
+};
+
+struct CombineParams {
+  Problem problem;
+  CombineSchedule schedule;
+};
+
+// An item, which is some columns of a row, over some of its splits.
 struct Partial {
-  float4 values = {};
+  float4 values[QUADS] = {};
   float row_max = LOWEST, sum = 0;
 
-  INLINE void add(const Partial& other) {
-    float new_max = fmaxf(row_max, other.row_max), mine = exp2_fast(row_max - new_max),
-          theirs = exp2_fast(other.row_max - new_max);
-    auto mix = [&](float a, float b) { return fmaf(a, mine, b * theirs); };
-    const float4& more = other.values;
-    values = {mix(values.x, more.x), mix(values.y, more.y), mix(values.z, more.z), mix(values.w, more.w)};
-    sum = mix(sum, other.sum), row_max = new_max;
+  INLINE void add(const Partial& later) {
+    Rescale rescale(row_max, later.row_max);
+    UNROLL for (int i = 0; i < QUADS; ++i) {
+      const float4 &a = values[i], &b = later.values[i];
+      values[i] = {rescale.add(a.x, b.x), rescale.add(a.y, b.y), rescale.add(a.z, b.z), rescale.add(a.w, b.w)};
+    }
+    sum = rescale.add(sum, later.sum), row_max = rescale.row_max;
   }
+
   INLINE Partial of_lane(int bit) const {
     auto get = [&](float x) { return __shfl_xor_sync(ALL_LANES, x, bit); };
-    return {{get(values.x), get(values.y), get(values.z), get(values.w)}, get(row_max), get(sum)};
+    Partial other = {{}, get(row_max), get(sum)};
+    UNROLL for (int i = 0; i < QUADS; ++i)
+      other.values[i] = {get(values[i].x), get(values[i].y), get(values[i].z), get(values[i].w)};
+    return other;
+  }
+
+  // Quads lie a row's items apart, so that adjacent lanes read adjacent memory.
+  INLINE void read(const Problem& p, const CombineJob& job, int split, int row, int column) {
+    int first_row = split ? job.second_row + (split - 1) * job.row_stride : job.first_row;
+    const auto& stored = partial_row<Config>(p, first_row + row);
+    float2 max_and_sum = __ldcg(reinterpret_cast<const float2*>(&stored.row_max));
+    row_max = max_and_sum.x, sum = max_and_sum.y;
+    UNROLL for (int i = 0; i < QUADS; ++i)
+      values[i] = __ldcg(reinterpret_cast<const float4*>(stored.weighted_values + column) + i * ITEMS_PER_ROW);
+  }
+
+  INLINE void store(u16* out, float factor) const {
+    UNROLL for (int i = 0; i < QUADS; ++i) {
+      const float4& x = values[i];
+      reinterpret_cast<uint2*>(out)[i * ITEMS_PER_ROW] = {pack_pair<Config::ELEMENT>(x.x * factor, x.y * factor),
+                                                          pack_pair<Config::ELEMENT>(x.z * factor, x.w * factor)};
+    }
   }
 };
 
-INLINE Partial read_partial(const Problem& p, const CombineJob& job, int split, int row, int column) {
-  int first_row = split ? job.second_row + (split - 1) * job.row_stride : job.first_row;
-  const PartialRow& stored = partial_rows(p)[first_row + row];
-  float2 max_and_sum = __ldcg(reinterpret_cast<const float2*>(&stored.row_max));
-  return {__ldcg(reinterpret_cast<const float4*>(stored.weighted_values + column)), max_and_sum.x, max_and_sum.y};
-}
-
-// Grid: (jobs, CTAs that range each job). The order of additions depends on the number of splits alone.
-extern "C" __global__ __launch_bounds__(THREADS) void attn_ops_combine(const __grid_constant__ Problem p) {
+// Grid: (jobs, CTAs that share each job). The order of additions depends on the number of splits alone.
+extern "C" __global__ __launch_bounds__(Config::THREADS, 2) void attn_ops_combine(
+    const __grid_constant__ CombineParams params) {
+  const Problem& p = params.problem;
   pdl_launch_dependents();
   pdl_wait();
   const CombineJob job = jobs(p)[blockIdx.x];
   if (job.splits == 0) return;
 
-  int quads = job.rows.tokens * job.pack * QUADS_PER_ROW, range = ceil_div<u32>(quads, job.parts * gridDim.y);
-  int begin = (job.part * gridDim.y + blockIdx.y) * range, end = min(begin + range, quads);
-  // Enough lanes range a quad that all its splits are usually read at once: this kernel is nothing but latency.
-  int lane_bits = min(32 - __clz((job.splits - 1) / LOADS_AT_ONCE), 5), quads_per_warp = 32 >> lane_bits;
-  int first_split = lane_id() >> (5 - lane_bits), quad_in_warp = lane_id() & (quads_per_warp - 1);
+  int items = job.rows.tokens * job.pack.value * ITEMS_PER_ROW, mine = ceil_div<u32>(items, job.parts * gridDim.y);
+  int begin = (job.part * gridDim.y + blockIdx.y) * mine, end = min(begin + mine, items);
+  // Enough lanes share an item that all its splits are usually read at once: this kernel is nothing but latency.
+  int lane_bits = params.schedule.in_order ? 0 : min(32 - __clz((job.splits - 1) / LOADS_AT_ONCE), 5);
+  int warp_items = 32 >> lane_bits, first_split = lane_id() >> (5 - lane_bits);
 
-  for (int first = begin + threadIdx.x / 32 * quads_per_warp; first < end; first += THREADS / 32 * quads_per_warp) {
-    u32 quad = first + quad_in_warp, row = quad / QUADS_PER_ROW, column = quad % QUADS_PER_ROW * 4;
-    int token = row / job.pack, head = row % job.pack;
-    bool exists = quad < end && head < job.rows.heads;
-    token += job.rows.token, head += job.rows.head;
-    float sink = exists ? sink_of(p, head) : 0;
+  for (int first = begin + threadIdx.x / 32 * warp_items; first < end; first += Config::THREADS / 32 * warp_items) {
+    u32 item = first + (lane_id() & (warp_items - 1)), column = item % ITEMS_PER_ROW * 4;
+    Row row(job.rows, job.pack, item / ITEMS_PER_ROW);
+    bool exists = item < end && row.exists;
+    float sink = exists ? sink_of(p, row.head) : 0;
 
     Partial total;
-  NO_UNROLL for (int next = first_split; exists && next < job.splits; next += LOADS_AT_ONCE << lane_bits) {
+    NO_UNROLL for (int next = first_split; exists && next < job.splits; next += LOADS_AT_ONCE << lane_bits) {
       Partial splits[LOADS_AT_ONCE];
       UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i)
-        if (int split = next + (i << lane_bits); split < job.splits)
-          splits[i] = read_partial(p, job, split, row, column);
+        if (int split = next + (i << lane_bits); split < job.splits) splits[i].read(p, job, split, row.index, column);
       UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i) total.add(splits[i]);
     }
-    NO_UNROLL for (int bit = quads_per_warp; bit < 32; bit *= 2) total.add(total.of_lane(bit));
+    NO_UNROLL for (int bit = warp_items; bit < 32; bit *= 2) total.add(total.of_lane(bit));
     if (!exists || first_split) continue;
 
-    auto [factor, lse] = finish_row(total.row_max, total.sum, sink);
-    const float4& x = total.values;
-    *reinterpret_cast<uint2*>(p.tensors.out + p.layout.out(job.rows.seq, token, head) + column) = {
-        pack_pair<ELEMENT>(x.x * factor, x.y * factor), pack_pair<ELEMENT>(x.z * factor, x.w * factor)};
-    if (p.tensors.lse && column == 0) p.tensors.lse[p.layout.lse(job.rows.seq, token, head)] = lse;
+    auto [factor, lse] = finish_row(total.row_max, total.sum, params.schedule.unshift, sink);
+    total.store(p.tensors.out + p.layout.out(job.rows.seq, row.token, row.head) + column, factor);
+    if (p.tensors.lse && column == 0) p.tensors.lse[p.layout.lse(job.rows.seq, row.token, row.head)] = lse;
   }
-}
-
-// A kernel and not a memset, which would end the chain of early launches.
-extern "C" __global__ void attn_ops_clear_counter(const __grid_constant__ Problem p) {
-  pdl_launch_dependents();
-  pdl_wait();
-  tile_counter(p)->claimed = 0;
 }

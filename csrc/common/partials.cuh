@@ -1,37 +1,28 @@
-// Scratch, for rows whose keys are cut into splits. attn_ops/_backends/cuda/params.py mirrors the sizes.
-// It holds the prefill kernel's tile counter, then the jobs, then the splits' rows.
+// Scratch for split-KV: the combine kernel's jobs, and then the splits' partial results.
+// attn_ops/_backends/cuda/kernels/combine.py mirrors the sizes.
 #pragma once
-#include "common/problem.cuh"
+#include "common/rows.cuh"
 
-// One split's result for one row. Top and sum stay apart: their float32 lse is too coarse when scores are huge.
-struct alignas(32) PartialRow {
-  float weighted_values[V_DIM];
+// One split's result for one row. Row max and sum stay apart: their float32 lse is too coarse when scores are huge.
+template <class Config> struct alignas(32) PartialRow {
+  float weighted_values[Config::V_DIM];
   float row_max, sum;
 };
 
-// The rows of a tile: row r is token `r / pack` and head `r % pack`, counted from the first of each.
-struct TileRows {
-  int seq, token, head;
-  int tokens, heads;  // how many of each exist; the tile's other rows are padding
-};
-
-// A job for one CTA of the merge kernel: part `part` of `parts` of a tile's output. Scratch starts as garbage, so
-// every job is written on every call, with no splits if there is nothing to do.
+// Part `part` of `parts` of a tile's output. Scratch starts as garbage, so every job is written on every call, with
+// no splits if there is nothing to do.
 struct alignas(16) CombineJob {
   TileRows rows;
-  int pack, splits;
-  int first_row, second_row, row_stride;  // where split 0 starts, where split 1 does, and the iteration from there on
+  Divisor pack;
+  int splits;
+  int first_row, second_row, row_stride;  // where split 0 starts, where split 1 does, and the stride from there on
   int part, parts;
 };
+static_assert(sizeof(CombineJob) == 64);
 
-constexpr int COUNTER_BYTES = 128;
+INLINE CombineJob* jobs(const Problem& p) { return reinterpret_cast<CombineJob*>(p.tensors.scratch); }
 
-struct TileCounter {
-  int claimed;
-  int has_work;  // in a mixed batch, the decode kernel's word on whether it left any sequence over
-};
-
-INLINE TileCounter* tile_counter(const Problem& p) { return reinterpret_cast<TileCounter*>(p.tensors.scratch); }
-INLINE CombineJob* jobs(const Problem& p) { return reinterpret_cast<CombineJob*>(p.tensors.scratch + COUNTER_BYTES); }
-// Rows are counted from the start of scratch; the host leaves the first ones to the counter and the jobs.
-INLINE PartialRow* partial_rows(const Problem& p) { return reinterpret_cast<PartialRow*>(p.tensors.scratch); }
+// Rows are counted from the start of scratch. The first ones are left to the jobs, so row 0 can mean "none".
+template <class Config> INLINE PartialRow<Config>& partial_row(const Problem& p, int row) {
+  return reinterpret_cast<PartialRow<Config>*>(p.tensors.scratch)[row];
+}

@@ -1,17 +1,17 @@
-// The description of a call, as every kernel receives it. attn_ops/_backends/cuda/params.py mirrors these structs.
-// Each build defines ELEMENT (the dtype of q and out) and V_DIM.
+// The description of a call, as every kernel receives it. attn_ops/_backends/cuda/problem.py mirrors these structs.
 #pragma once
+#include "common/score_mod.cuh"
 #include "ptx/convert.cuh"
 
 // What changes between calls of one signature. An option that is off is null.
 struct Tensors {
   const u16* q;
-  const char *k, *v;
-  const char *cu_seqlens_q, *cu_seqlens_k, *block_table, *seq_lens, *seq_starts, *seq_ends, *q_positions;
-  const float* alibi_slopes;
+  const char *k, *v, *block_table;
+  const char *cu_seqlens_q, *cu_seqlens_k, *seq_lens, *seq_starts, *seq_ends, *q_positions;
   const void* sinks;
   const float *k_scale, *v_scale;
   const bool* draft_mask;
+  ScoreModTensors score_mod;
   u16* out;
   float* lse;
   char* scratch;
@@ -50,17 +50,16 @@ struct Divisor {
 
 // What a signature fixes.
 struct Layout {
-  RowStrides q, out, lse, alibi_slopes, draft_mask;  // draft_mask's third stride runs along its entries
+  RowStrides q, out, lse, draft_mask;  // draft_mask's third stride runs along its entries
   KeyStrides k, v;
   IndexLayout cu_seqlens_q, cu_seqlens_k, seq_lens, seq_starts, seq_ends, q_positions;
   i64 table_row_bytes, table_entry_bytes, sinks_stride, k_scale_stride, v_scale_stride;
   i64 window_left, window_right;  // -1 for no bound; causality is window_right = 0
+  ScoreModLayout score_mod;
   Divisor page_size;
   int has_bounds;  // whether anything but causality hides keys
-  int batch, max_q_len, capacity, pages, kv_heads, group, draft_width;
+  int batch, max_q_len, capacity, pages, kv_heads, group_size, draft_width;
   Dtype sinks_dtype;
-  float scale;  // takes q.k to tanh's argument under a softcap, and else to a score in units of log 2
-  float cap;    // in units of log 2
 };
 
 struct Problem {

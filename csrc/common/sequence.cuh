@@ -8,7 +8,6 @@ constexpr int FAR = 1 << 30;  // no length is greater
 struct Range {
   int first, end;
   INLINE int size() const { return end - first; }
-  bool operator==(const Range&) const = default;
 };
 
 // Packed q has two more sequences, -1 and `batch`, with no keys: the rows before the first offset and after the last.
@@ -34,15 +33,13 @@ INLINE Range keys_of(const Problem& p, int seq) {
   return {first, max(first, offset(seq + 1))};
 }
 
-// Which keys a run of consecutive queries sees. Query i of the run stands at `position + i`.
+// Which keys a sequence's queries see. Query i stands at `position + i`.
 struct Visibility {
   Range live;    // keys outside may hold NaN, and their table entries anything
   Range window;  // of query 0; it slides with the query
   int position;
 
   INLINE Range seen_by(int i) const { return {max(live.first, window.first + i), min(live.end, window.end + i)}; }
-  INLINE Visibility from_query(int i) const { return {live, {window.first + i, window.end + i}, position + i}; }
-  bool operator==(const Visibility&) const = default;
 };
 
 struct Sequence {
@@ -50,7 +47,6 @@ struct Sequence {
   int key_start;  // along packed k's token dimension
   Visibility keys;
   bool draft;  // whether draft_mask applies
-  bool operator==(const Sequence&) const = default;
 };
 
 INLINE Sequence read_sequence(const Problem& p, int seq) {
@@ -78,19 +74,3 @@ INLINE Sequence read_sequence(const Problem& p, int seq) {
   if (live.first >= live.end) live = {0, 0};
   return {queries, keys.first, {live, window, near(position)}, draft};
 }
-
-struct Place {
-  int page, slot;
-};
-
-struct TableEntry {
-  const int* page;  // an int64's low half will do. It may hold anything: see `valid_page`
-  int slot;
-};
-
-INLINE TableEntry table_entry(const Problem& p, int seq, int key) {
-  int column = p.layout.page_size.divide(key);
-  const char* id = p.tensors.block_table + seq * p.layout.table_row_bytes + column * p.layout.table_entry_bytes;
-  return {reinterpret_cast<const int*>(id), key - column * p.layout.page_size.value};
-}
-INLINE int valid_page(const Problem& p, int page) { return min(u32(page), u32(p.layout.pages - 1)); }

@@ -1,9 +1,24 @@
-// What the kernels' running softmaxes range. A row's weights are 2^(score - row_max), and `sum` is their total.
+// What the kernels' online softmaxes share. A row's weights are 2^(score - row_max + shift), and `sum` is their total.
+// The shift is a constant of each kernel. It lifts float16 weights, so that a long tail of small ones does not
+// underflow, and keeps bfloat16 weights below 1, so that huge values do not overflow.
 #pragma once
-#include "common/sequence.cuh"
+#include "common/problem.cuh"
 
-constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
-constexpr float LOWEST = -3e38f;  // the row_max of a row that has seen no key; finite, so that differences are not NaN
+constexpr float LOWEST = -3e38f;  // the row max of a row that has seen no key; finite, so that differences are not NaN
+
+__host__ __device__ constexpr float power_of_two(int n) {
+  return n == 0 ? 1 : n > 0 ? 2 * power_of_two(n - 1) : power_of_two(n + 1) / 2;
+}
+
+// Adds two partial results of one row, over different keys.
+struct Rescale {
+  float row_max, earlier, later;
+
+  INLINE Rescale(float earlier_max, float later_max) : row_max(fmaxf(earlier_max, later_max)) {
+    earlier = exp2_fast(earlier_max - row_max), later = exp2_fast(later_max - row_max);
+  }
+  INLINE float add(float a, float b) const { return fmaf(a, earlier, b * later); }
+};
 
 INLINE float sink_of(const Problem& p, int head) {
   const void* sinks = p.tensors.sinks;
@@ -16,20 +31,15 @@ INLINE float sink_of(const Problem& p, int head) {
   return dtype == Dtype::float16 ? widen<Dtype::float16>(bits) : widen<Dtype::bfloat16>(bits);
 }
 
-// In units of log 2 for each key of distance.
-INLINE float slope_of(const Problem& p, int seq, int head) {
-  if (!p.tensors.alibi_slopes || is_padding(p, seq)) return 0;
-  return p.tensors.alibi_slopes[p.layout.alibi_slopes(seq, 0, head)] * LOG2_E;
-}
-
 struct RowResult {
   float factor;  // takes the weighted sum of values to the output
   float lse;
 };
 
-INLINE RowResult finish_row(float row_max, float sum, float sink) {
+// `unshift` is 2^-shift.
+INLINE RowResult finish_row(float row_max, float sum, float unshift, float sink) {
   if (sum == 0 || sink > 1e38f) return {0, sink};  // such a sink would overflow in units of log 2
-  float new_max = fmaxf(row_max, sink * LOG2_E), kept = exp2_fast(row_max - new_max);
-  float total = fmaf(sum, kept, exp2_fast(sink * LOG2_E - new_max));
-  return {kept * reciprocal(total), (new_max + log2_fast(total)) * LN_2};
+  Rescale rescale(row_max, sink * LOG2_E);
+  float total = rescale.add(sum * unshift, 1);
+  return {rescale.earlier * unshift * reciprocal(total), (rescale.row_max + log2_fast(total)) * LN_2};
 }

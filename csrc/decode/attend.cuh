@@ -2,77 +2,42 @@
 // so that the few query rows take the narrow side of the matrix instruction: 8 of them, not 16.
 // A lane holds two rows of each 8, and for them keys (or output columns) l / 4 and l / 4 + 8 of each 16.
 #pragma once
+#include "common/fp8.cuh"
+#include "common/mask.cuh"
 #include "common/softmax.cuh"
 #include "decode/block.cuh"
 #include "decode/schedule.cuh"
 
-constexpr int OCTETS = ROWS / 8;
+constexpr int OCTETS = Config::ROWS / 8;
 
-// `row_max` follows the maximum only when that is more than this far above it. Weights stay below 2^8, which float16
-// holds, and most blocks then need no rescaling and no exchange between lanes.
-constexpr float MAX_SLACK = 8;
+// `row_max` follows the maximum only when that is more than MAX_SLACK above it, so most blocks need no rescale and no
+// exchange between lanes. Weights stay below 2^(MAX_SLACK + WEIGHT_SHIFT).
+constexpr int MAX_SLACK = 4, WEIGHT_SHIFT = Config::WEIGHT_SHIFT;
+static_assert(MAX_SLACK + WEIGHT_SHIFT < 16, "float16 must hold a weight");
 
 INLINE int row_of_lane(int octet, int r) { return 8 * octet + lane_id() % 4 * 2 + r; }
-
-// What decides one row's scores.
-struct RowView {
-  Range seen;
-  u64 draft_bits;  // for the keys from the sequence's first query on
-  float scale, slope;
-  int position;
-
-  INLINE void read(const Problem& p, const Sequence& sequence, int seq, const Row& row) {
-    int i = row.token - sequence.queries.first;
-    seen = row.exists ? sequence.keys.seen_by(i) : Range{FAR, 0};
-    position = sequence.keys.position + i, draft_bits = ~0ull;
-    if (ALIBI) slope = row.exists ? slope_of(p, seq, row.head) : 0;
-    if (!DRAFT || !sequence.draft) return;
-    draft_bits = 0;  // the 8 lanes that hold this row each read every eighth entry
-    for (int n = lane_id() / 4; row.exists && n < sequence.queries.size(); n += 8)
-      draft_bits |= u64(p.tensors.draft_mask[p.layout.draft_mask(seq, row.token, n)]) << n;
-    UNROLL for (int bit = 4; bit < 32; bit *= 2) draft_bits |= __shfl_xor_sync(ALL_LANES, draft_bits, bit);
-    const Visibility& keys = sequence.keys;
-    int behind = min(keys.window.first + __popcll(draft_bits) - 1, keys.position);
-    if (row.exists) seen = {max(keys.live.first, behind), keys.live.end};
-  }
-
-  INLINE float score(float product, int key, int first_draft_key, float cap) const {
-    float score = product * scale;
-    if (SOFTCAP) score = tanhf(score) * cap;
-    if (ALIBI) score = fmaf(-slope, fabsf(float(position - key)), score);
-    bool visible = key >= seen.first && key < seen.end;
-    if (u32 entry = key - first_draft_key; DRAFT && entry < 64) visible &= draft_bits >> entry & 1;
-    return visible ? score : MINUS_INFINITY;
-  }
-};
 
 struct Attention {
   u32 q[OCTETS][DIM / 16][2];
   float o[OCTETS][V_DIM / 16][4];
   float row_max[OCTETS][2], sum[OCTETS][2];  // `sum` is of this lane's keys
-  RowView views[OCTETS][2];
+  RowMask<Config> masks[OCTETS][2];
+  ScoreMod<Config> mods[OCTETS][2];
   Range reach;  // keys that some row sees
   int first_draft_key;
   float v_scale;
 
-  // Against fp8 keys, bfloat16 queries become float16. Scaling a row to a maximum near 2^14 first makes that exact for
-  // all elements that can matter. Returns the factor that undoes the scaling.
+  // Returns the factor that undoes the scaling.
   static INLINE float to_float16(u32 (&row)[DIM / 16][2]) {
-    u32 largest = 0;
-    UNROLL for (int i = 0; i < DIM / 8; ++i)
-      largest = max(largest, max(row[i / 2][i % 2] << 17, row[i / 2][i % 2] << 1));
-    UNROLL for (int bit = 1; bit < 4; bit *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, bit));
-    int exponent = clamp<int>(largest >> 24, 32, 254) - 127 - 14;
-    float up = __int_as_float((127 - exponent) << 23);
-    UNROLL for (int i = 0; i < DIM / 8; ++i) {
-      u32& pair = row[i / 2][i % 2];
-      pair = pack_pair<Dtype::float16>(widen<ELEMENT>(pair) * up, widen<ELEMENT>(pair >> 16) * up);
-    }
-    return __int_as_float((127 + exponent) << 23);
+    QueryScale<ELEMENT> scale;
+    UNROLL for (int i = 0; i < DIM / 8; ++i) scale.measure(row[i / 2][i % 2]);
+    scale.choose();
+    UNROLL for (int i = 0; i < DIM / 8; ++i) row[i / 2][i % 2] = scale.to_float16(row[i / 2][i % 2]);
+    return scale.down;
   }
 
-  INLINE void load_queries(const Params& params, const TileRows& rows, int octet) {
-    Row row(params.schedule, rows, 8 * octet + lane_id() / 4);
+  INLINE void load_queries(const DecodeParams& params, const TileRows& rows, int octet) {
+    Row row(rows, params.schedule.pack, 8 * octet + lane_id() / 4);
     const u16* from = params.problem.tensors.q + params.problem.layout.q(rows.seq, row.token, row.head);
     UNROLL for (int i = 0; i < DIM / 16; ++i) {
       uint2 pairs = {};  // in the order that `read_by_key` gives the keys' columns
@@ -83,20 +48,22 @@ struct Attention {
     }
   }
 
-  INLINE void begin_split(const Params& params, const Sequence& sequence, const TileRows& rows, int kv_head) {
+  INLINE void begin_split(const DecodeParams& params, const Sequence& sequence, const TileRows& rows, int kv_head) {
     const Problem& p = params.problem;
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) load_queries(params, rows, octet);
-    auto fp8_scale = [&](const float* scales, i64 stride) { return FP8 && scales ? scales[kv_head * stride] : 1; };
-    float scale = p.layout.scale * fp8_scale(p.tensors.k_scale, p.layout.k_scale_stride);
-    v_scale = fp8_scale(p.tensors.v_scale, p.layout.v_scale_stride);
+    float k_scale = FP8 ? k_scale_of(p, kv_head) : 1;
+    v_scale = FP8 ? v_scale_of(p, kv_head) : 1;
     reach = {FAR, 0}, first_draft_key = sequence.keys.position;
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
       float undo = OPERAND != ELEMENT ? to_float16(q[octet]) : 1;
       UNROLL for (int r = 0; r < 2; ++r) {
-        RowView& view = views[octet][r];
-        view.read(p, sequence, rows.seq, Row(params.schedule, rows, row_of_lane(octet, r)));
-        view.scale = OPERAND != ELEMENT ? scale * __shfl_sync(ALL_LANES, undo, 4 * row_of_lane(0, r)) : scale;
-        reach = {min(reach.first, view.seen.first), max(reach.end, view.seen.end)};
+        Row row(rows, params.schedule.pack, row_of_lane(octet, r));
+        RowMask<Config>& mask = masks[octet][r];
+        mask.read<4, 32>(p, rows.seq, sequence, row);
+        if (!row.exists) mask.seen = {FAR, 0};
+        reach = {min(reach.first, mask.seen.first), max(reach.end, mask.seen.end)};
+        float fp8_scale = OPERAND != ELEMENT ? k_scale * __shfl_sync(ALL_LANES, undo, 4 * row_of_lane(0, r)) : k_scale;
+        begin_scores(mods[octet][r], p, rows, sequence, row, fp8_scale);
         row_max[octet][r] = LOWEST, sum[octet][r] = 0;
       }
       UNROLL for (int i = 0; i < V_DIM / 4; ++i) o[octet][i / 4][i % 4] = 0;
@@ -114,7 +81,7 @@ struct Attention {
     }
   }
 
-  INLINE void add_block(const Layout& layout, Block& block, int first_key) {
+  INLINE void add_block(const ScoreModLayout& layout, KeyValueBlock& block, int first_key) {
     if (first_key >= reach.end || first_key + BLOCK_KEYS <= reach.first) return;
     if (first_key < reach.first) {  // these may be NaN, which a weight of zero would not hide
       block.v.zero_first_keys(reach.first - first_key);
@@ -132,11 +99,12 @@ struct Attention {
       UNROLL for (int i = 0; i < 4; ++i) {
         int key = first_key + key_of_row(lane_id() / 4 + i / 2 * 8);
         float product = products[octet][0][i] + products[octet][1][i];
-        s[i] = views[octet][i % 2].score(product, key, first_draft_key, layout.cap);
+        float score = mods[octet][i % 2].score<false>(layout, product, key, 0);
+        s[i] = masks[octet][i % 2].sees(key, first_draft_key) ? score : MINUS_INFINITY;
         rises |= s[i] - row_max[octet][i % 2] > MAX_SLACK;
       }
       if (__any_sync(ALL_LANES, rises)) rescale(octet, s);
-      UNROLL for (int i = 0; i < 4; ++i) sum[octet][i % 2] += s[i] = exp2_fast(s[i] - row_max[octet][i % 2]);
+      UNROLL for (int i = 0; i < 4; ++i) sum[octet][i % 2] += s[i] = exp2_fast(s[i] - row_max[octet][i % 2] + WEIGHT_SHIFT);
       UNROLL for (int i = 0; i < 2; ++i)
         weights[octet][i] = transpose_matrix(pack_pair<OPERAND>(s[2 * i], s[2 * i + 1]));
     }

@@ -1,29 +1,26 @@
 // A block of 16 keys and values in shared memory: how it gets there from each cache layout, and how it is read back as
 // the left operand of a product.
 #pragma once
+#include "common/paging.cuh"
 #include "decode/params.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
 
 // Transposed fp8 values reach a lane as four adjacent keys where the product wants two pairs, eight apart. The keys
 // are read in an order to match.
-constexpr bool SHUFFLED_KEYS = FP8 && V_TRANSPOSED;
+constexpr bool SHUFFLED_KEYS = FP8 && Config::V_TRANSPOSED;
 INLINE int key_of_row(u32 row) { return SHUFFLED_KEYS ? row % 8 / 2 * 4 + row % 2 + row / 8 * 2 : row; }
 
 // Where a block lies in the cache. If blocks can straddle pages, lane l has the place of key l % 16.
-template <bool PREFETCH> struct Source {
+struct Source {
   Place place;
   int live_keys;
   u64 policy;
 
   INLINE const char* key(const char* head, const KeyStrides& strides, int index) const {
-    u32 page = WHOLE_BLOCKS ? place.page : __shfl_sync(ALL_LANES, place.page, index);
-    u32 slot = WHOLE_BLOCKS ? place.slot + index : __shfl_sync(ALL_LANES, place.slot, index);
-    return head + page * u64(strides.page) + u64(slot) * strides.token;
-  }
-  template <int BYTES> INLINE void copy(u32 to, const char* from, int live_bytes) const {
-    if (!PREFETCH) copy_async<BYTES>(to, from, live_bytes, policy);
-    else if (live_bytes) prefetch_to_l2(from);
+    if (WHOLE_BLOCKS) return key_address(head, strides, {place.page, place.in_page + index});
+    return key_address(head, strides,
+                       {__shfl_sync(ALL_LANES, place.page, index), __shfl_sync(ALL_LANES, place.in_page, index)});
   }
 };
 
@@ -39,8 +36,8 @@ template <int COLUMNS, bool ACROSS> struct KeyRows {
     return key * PITCH + ((index + ahead % 8) ^ key % 8) * 16 + ahead / 8 * 128;
   }
 
-  static INLINE void fetch(u32 to, const auto& source, const char* head, const KeyStrides& strides) {
-    constexpr int LANES = ACROSS ? 2 : CHUNKS < 8 ? 4 : 8;  // that range a key
+  static INLINE void fetch(u32 to, const Source& source, const char* head, const KeyStrides& strides) {
+    constexpr int LANES = ACROSS ? 2 : CHUNKS < 8 ? 4 : 8;  // that share a key
     u32 first_key = ACROSS ? lane_id() % 16 : lane_id() / LANES;
     u32 first_chunk = ACROSS ? lane_id() / 16 : lane_id() % LANES;
     u64 chunk_stride = ACROSS ? strides.inner : 16;
@@ -49,7 +46,7 @@ template <int COLUMNS, bool ACROSS> struct KeyRows {
       const char* from = source.key(head + first_chunk * chunk_stride, strides, key);
       UNROLL for (int i = 0; i < CHUNKS; i += LANES)
         if (i + LANES <= CHUNKS || first_chunk + i < CHUNKS)
-          source.template copy<16>(to + chunk(key, first_chunk, i), from + i * chunk_stride, live_bytes);
+          copy_async<16>(to + chunk(key, first_chunk, i), from + i * chunk_stride, live_bytes, source.policy);
     }
   }
 
@@ -96,14 +93,14 @@ struct ValueColumns {
     return (2 * column + (FP8 ? half : half ^ column / 4 % 2)) * HALF_BYTES;
   }
 
-  static INLINE void fetch(u32 to, const auto& source, const char* head, const KeyStrides& strides) {
+  static INLINE void fetch(u32 to, const Source& source, const char* head, const KeyStrides& strides) {
     u32 half = lane_id() % 2, first_column = lane_id() / 2;
     int live_bytes = clamp<int>(source.live_keys - 8 * half, 0, 8) * STORED_BYTES;
     const char* from = source.key(head + u64(first_column) * strides.inner, strides, 8 * half);
     auto copy_columns = [&](int bytes) {
       UNROLL for (u32 i = 0; i < V_DIM; i += 16)
-        source.template copy<HALF_BYTES>(to + offset(first_column, half) + i * 2 * HALF_BYTES,
-                                         from + u64(i) * strides.inner, bytes);
+        copy_async<HALF_BYTES>(to + offset(first_column, half) + i * 2 * HALF_BYTES,
+                                         from + u64(i) * strides.inner, bytes, source.policy);
     };
     if (source.live_keys >= BLOCK_KEYS) copy_columns(HALF_BYTES);  // a size known at compile time makes a cheaper copy
     else copy_columns(live_bytes);
@@ -133,11 +130,11 @@ struct ValueColumns {
 
 template <bool TRANSPOSED> struct ValuesFor : KeyRows<V_DIM, false> {};
 template <> struct ValuesFor<true> : ValueColumns {};
-using Keys = KeyRows<DIM, K_PACKED>;
-using Values = ValuesFor<V_TRANSPOSED>;
+using Keys = KeyRows<DIM, Config::K_PACKED>;
+using Values = ValuesFor<Config::V_TRANSPOSED>;
 
-struct Block {
+struct KeyValueBlock {
   Keys k;
   Values v;
 };
-static_assert(sizeof(Block) * STAGES * MOST_THREADS / 32 <= SHARED_BYTES);
+static_assert(sizeof(KeyValueBlock) * STAGES * MOST_THREADS / 32 <= Config::SHARED_BYTES);

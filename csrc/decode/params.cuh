@@ -1,30 +1,27 @@
-// The decode kernel's parameters. DecodeBuild in attn_ops/_backends/cuda/configs.py defines the constants that are not
-// defined here.
+// The decode kernel's config and parameters, as attn_ops/_backends/cuda/kernels/decode.py sets them.
 #pragma once
-#include "common/partials.cuh"
-#include "common/sequence.cuh"
+#include "common/stream_k.cuh"
 
-constexpr int TEAM_THREADS = 32 * TEAM_WARPS, MOST_THREADS = TEAM_THREADS * TEAMS;  // a launch may have fewer teams
-constexpr int BLOCK_KEYS = 16,
-              ITERATION_KEYS = BLOCK_KEYS * TEAM_WARPS;  // in a iteration, each warp of a team takes one block
-constexpr bool FP8 = STORED != ELEMENT;
+constexpr Dtype ELEMENT = Config::ELEMENT, STORED = Config::STORED;  // of q and out, and of the caches
+constexpr int DIM = Config::DIM, V_DIM = Config::V_DIM, STAGES = Config::STAGES, TEAM_WARPS = Config::TEAM_WARPS;
+constexpr bool FP8 = Config::FP8, INVARIANT = Config::INVARIANT, WHOLE_BLOCKS = Config::WHOLE_BLOCKS;
+
+constexpr int TEAM_THREADS = 32 * TEAM_WARPS, MOST_THREADS = TEAM_THREADS * Config::TEAMS;  // a launch may have fewer
+constexpr int BLOCK_KEYS = 16;
+constexpr int ITERATION_KEYS = BLOCK_KEYS * TEAM_WARPS;  // in an iteration, each warp of a team takes one block
 constexpr int STORED_BYTES = FP8 ? 1 : 2;
 constexpr Dtype OPERAND = FP8 ? Dtype::float16 : ELEMENT;  // what the matrix instructions multiply
 
-struct Schedule {
-  Range sequences;                             // those of this launch
-  int max_q_len;                               // longer sequences are the prefill kernel's
-  Divisor pack;                                // heads of a group in one tile
-  Divisor tile_tokens;                         // a sequence with more queries takes several passes over its keys
-  Divisor head_tiles;                          // tiles across a group
-  Divisor columns;                             // kv_heads * head_tiles; each has its own teams
-  int ranges;                                  // teams in a column
-  int first_job, first_row, rows_per_partial;  // in scratch
-  int split_q_len, split_passes, max_splits;   // if INVARIANT: which sequences are cut, and the room that each has
-  int precedes_prefill;
+struct DecodeSchedule {
+  StreamK stream_k;
+  Divisor pack;                               // heads of a GQA group in one tile
+  Divisor tile_tokens;                        // a sequence with more queries takes several passes over its keys
+  Divisor head_tiles;                         // tiles across a GQA group
+  Divisor head_sets;                          // kv_heads * head_tiles; each has its own team in every range
+  int split_q_len, split_passes, max_splits;  // if INVARIANT: which sequences are split, and the room that each has
 };
 
-struct Params {
+struct DecodeParams {
   Problem problem;
-  Schedule schedule;
+  DecodeSchedule schedule;
 };

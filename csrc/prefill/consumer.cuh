@@ -1,61 +1,116 @@
-// A math warpgroup: 64 rows of each tile. All its blocks, of one tile and the next alike, form one pipeline, in which a
+// A consumer warpgroup: 64 rows of each tile. All its blocks, of one tile and the next alike, form one pipeline. An
 // iteration starts the scores of a block and the output of the block before, and then turns the scores into weights.
 #pragma once
+#include "prefill/gather_layouts.cuh"
 #include "prefill/store.cuh"
 #include "ptx/wgmma.cuh"
 
+// Turns this warp's 16 rows of q into float16, in place, with the sign of `k_scale`. Gives what each of the thread's
+// two rows is then short of.
+INLINE void scale_queries(char (&q)[K_PANELS][Q_PANEL_BYTES], float k_scale, float (&fp8_scale)[2]) {
+  u32 row = (threadIdx.x - 128) / 32 * 16 + lane_id() % 16, m[4];
+  auto columns = [&](int i) {
+    return shared_address(q[i / 4]) + row * PANEL_ROW_BYTES + swizzled(row, i % 4 * 2 + lane_id() / 16);
+  };
+  QueryScale<ELEMENT> scales[2];
+  UNROLL for (int i = 0; i < DIM / 16; ++i) {
+    load_matrices(m, columns(i));
+    UNROLL for (int j = 0; j < 4; ++j) scales[j % 2].measure(m[j]);
+  }
+  UNROLL for (int r = 0; r < 2; ++r) {
+    scales[r].choose();
+    scales[r].up = copysignf(scales[r].up, k_scale), fp8_scale[r] = scales[r].down * fabsf(k_scale);
+  }
+  UNROLL for (int i = 0; i < DIM / 16; ++i) {
+    load_matrices(m, columns(i));
+    UNROLL for (int j = 0; j < 4; ++j) m[j] = scales[j % 2].to_float16(m[j]);
+    store_matrices(columns(i), m);
+  }
+  fence_async_proxy();
+}
+
 struct Consumer {
-  const Params& params;
+  const PrefillParams& params;
   Shared& shared;
   const int rank;
 
   u32 use = 0, tile_number = 0;  // of the block whose scores come next, and its tile
   int first_key, blocks_left;
-  Range clear;
-  bool output_begun = false;
+  Range clear;  // first keys of blocks that need no mask, the end included
+  bool output_begun;
 
   Scores s;
   float offset[2];
   Weights weights;
   Output o;
-  Softmax softmax;
-  Alibi alibi;
+  OnlineSoftmax softmax;
+  ScoreMod<Config> mods[2];
 
   // Warpgroups take turns at the tensor cores, so that one's softmax falls under another's products.
-  INLINE void wait_for_turn() { named_sync(1 + rank, 256); }
+  INLINE void wait_for_turn() {
+    if (rank == 0) shared.k_ring.wait_until_full(use);  // the others' turns come after this
+    named_sync(1 + rank, 256);
+  }
   INLINE void pass_turn() { named_arrive(rank + 1 == WARPGROUPS ? 1 : 2 + rank, 256); }
 
+  // What cp.async has written must be fenced before the tensor cores read it, and its producers have not waited for it.
+  static INLINE void fence_gathered_block() {
+    if constexpr (GATHER && !FP8 && Config::FENCE) fence_async_proxy();
+  }
+
+  // Returns whether this warpgroup has rows in it. `blocks_left` is 0 after the last tile.
   INLINE bool begin_tile() {
     shared.q_ring.wait_until_full(tile_number);
     const Tile& tile = shared.tile(tile_number);
     blocks_left = uniform(tile.blocks);
-    if (!blocks_left) return false;
+    if (!blocks_left || uniform(tile.rows.tokens * tile.pack.value) <= 64 * rank) return false;
     first_key = uniform(tile.first_key), clear = {uniform(tile.clear.first), uniform(tile.clear.end) - BLOCK_KEYS};
-    if constexpr (CAUSAL_BIAS || GENERAL_BIAS) alibi.begin_tile(params, tile);
+    float fp8_scale[2] = {1, 1};
+    if (FP8 && row_of_warp_exists(tile))
+      scale_queries(shared.q[tile_number % Q_STAGES], k_scale_of(params.problem, tile.kv_head), fp8_scale);
+    UNROLL for (int r = 0; r < 2; ++r)
+      begin_scores(mods[r], params.problem, tile.rows, tile.sequence, row_of_thread(tile, r), fp8_scale[r]);
     return true;
   }
 
+  // A block is released only once it is there, or the release could count for the stage's use before.
+  INLINE void sit_out_tile() {
+    shared.q_ring.release(tile_number++);
+    NO_UNROLL for (; blocks_left; --blocks_left, ++use) {
+      wait_for_turn();
+      pass_turn();
+      shared.k_ring.release(use);
+      shared.v_ring.wait_until_full(use);
+      shared.v_ring.release(use);
+    }
+  }
+
   INLINE void start_scores() {
-    using Keys = Block<K_PANELS>;
-    auto k = SharedMatrix(shared.k, Keys::PANEL_STRIDE, Keys::GROUP_STRIDE) + use % STAGES * sizeof(Keys);
+    using Keys = Operand<K_PANELS>;
+    auto k = SharedMatrix(shared.k, Keys::PANEL_STRIDE, Keys::OCTET_STRIDE) + use % STAGES * sizeof(Keys);
     auto q = SharedMatrix(shared.q, Q_PANEL_BYTES, 8 * PANEL_ROW_BYTES) +
              (tile_number % Q_STAGES * sizeof(shared.q[0]) + rank * 64 * PANEL_ROW_BYTES);
+    fence_gathered_block();
     wgmma_fence();
     UNROLL for (int i = 0; i < DIM / 16; ++i) {
       auto columns = [&](u32 panel_stride) { return i / 4 * panel_stride + i % 4 * 32; };
-      wgmma<ELEMENT, 0>(s, q + columns(Q_PANEL_BYTES), k + columns(Keys::PANEL_STRIDE), i);
+      wgmma<OPERAND, 0>(s, q + columns(Q_PANEL_BYTES), k + columns(Keys::PANEL_STRIDE), i);
     }
     wgmma_commit();
   }
 
   INLINE void start_output() {
-    using Values = Block<V_PANELS>;
-    auto v = SharedMatrix(shared.v, Values::PANEL_STRIDE, Values::GROUP_STRIDE) + (use - 1) % STAGES * sizeof(Values);
+    using Values = Operand<V_PANELS>;
+    constexpr u32 OCTET_BYTES = Config::V_TRANSPOSED ? TRANSPOSED_RUN_BYTES : Values::OCTET_STRIDE;  // of 8 keys
+    auto v = Config::V_TRANSPOSED ? SharedMatrix(shared.v, OCTET_BYTES, 8 * 16, false)
+                                  : SharedMatrix(shared.v, Values::PANEL_STRIDE, OCTET_BYTES);
+    v = v + (use - 1) % STAGES * sizeof(Values);
     shared.v_ring.wait_until_full(use - 1);
+    fence_gathered_block();
     pin(o);
     wgmma_fence();
     UNROLL for (int i = 0; i < BLOCK_KEYS / 16; ++i)
-      wgmma<ELEMENT, 1>(o, weights[i], v + i * 2 * Values::GROUP_STRIDE, i || output_begun);
+      wgmma<OPERAND, !Config::V_TRANSPOSED>(o, weights[i], v + i * 2 * OCTET_BYTES, i || output_begun);
     wgmma_commit();
   }
 
@@ -66,50 +121,52 @@ struct Consumer {
   }
 
   template <bool FIRST> INLINE void take_scores() {
+    const ScoreModLayout& layout = params.problem.layout.score_mod;
     pin(s);
     shared.k_ring.release(use);
     if (blocks_left == 1) shared.q_ring.release(tile_number);
-    shape_scores(s, offset, params.problem.layout, alibi, first_key);
+    modify_scores(s, offset, layout, mods, first_key);
     if (__builtin_expect(first_key < clear.first || first_key > clear.end, FIRST))
-      mask_scores(s, params, shared.tile(tile_number), first_key);
-    if constexpr (FIRST) softmax.find_row_max(s, offset);
+      mask_scores(s, params.problem, shared.tile(tile_number), first_key);
+    if constexpr (FIRST) {
+      UNROLL for (int r = 0; r < 2; ++r) softmax.scale[r] = mods[r].pending_scale(layout);
+      softmax.find_row_max(s, offset);
+    }
   }
 
-  template <bool FIRST> INLINE void online_softmax() {
-    float scale = pending_scale(params.problem.layout);
-    if constexpr (FIRST) softmax.exponentiate_below_max(s, offset, scale, weights, softmax.sum);
-    else softmax.add_block(s, offset, scale, weights, o);
+  template <bool FIRST> INLINE void find_weights() {
+    if constexpr (FIRST) softmax.exponentiate_below_max(s, offset, weights, softmax.sum);
+    else softmax.add_block(s, offset, weights, o);
+    output_begun = !FIRST;
     ++use, --blocks_left, first_key -= BLOCK_KEYS;
   }
 
-  INLINE void store(const Softmax& finished) {
-    store_tile(params, shared.tile(tile_number - 1), o, finished, shared.staging[(threadIdx.x - 128) / 32]);
+  INLINE void store(const OnlineSoftmax& finished) {
+    store_tile(params.problem, shared.tile(tile_number - 1), o, finished, shared.staging[(threadIdx.x - 128) / 32]);
   }
 
   // FIRST: the scores open a tile, and the output closes the one before.
   template <bool FIRST> INLINE void iteration() {
-    if (rank == 0) shared.k_ring.wait_until_full(use);  // the others' turns come after this
     wait_for_turn();
     start_scores();
     start_output();
     pass_turn();
-    Softmax before = softmax;
+    OnlineSoftmax before = softmax;
     wgmma_wait<1>();
     take_scores<FIRST>();
     wait_for_output();
-    output_begun = !FIRST;
     if constexpr (FIRST) store(before);
-    online_softmax<FIRST>();
+    find_weights<FIRST>();
   }
 
-  INLINE void run() {
-    if (!begin_tile()) return;
-    if (rank == WARPGROUPS - 1) pass_turn();
-    shared.k_ring.wait_until_full(use);
+  // From a tile that has begun, up to the next in which this warpgroup has no rows.
+  INLINE void run_pipeline() {
+    wait_for_turn();
     start_scores();
+    pass_turn();
     wgmma_wait<0>();
     take_scores<true>();
-    online_softmax<true>();
+    find_weights<true>();
     while (true) {
       NO_UNROLL while (blocks_left) iteration<false>();
       ++tile_number;
@@ -119,5 +176,15 @@ struct Consumer {
     start_output();
     wait_for_output();
     store(softmax);
+    __syncwarp();  // or the compiler takes the loop around this for divergent, and gives up its uniform registers
+  }
+
+  INLINE void run() {
+    if (rank == WARPGROUPS - 1) pass_turn();
+    while (true) {
+      if (begin_tile()) run_pipeline();
+      if (!blocks_left) return;
+      sit_out_tile();
+    }
   }
 };

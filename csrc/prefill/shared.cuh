@@ -1,78 +1,98 @@
-// The prefill kernel's parameters and shared memory. PrefillBuild in attn_ops/_backends/cuda/configs.py defines the
-// constants that are not defined here.
+// The prefill kernel's shared memory, and the queue through which its scheduler tells the other warps what to do.
 #pragma once
-#include "common/partials.cuh"
-#include "common/sequence.cuh"
+#include "prefill/split_tiles.cuh"
 #include "ptx/copy.cuh"
 
-constexpr int TILE_ROWS = 64 * WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS;
 constexpr int K_PANELS = ceil_div(DIM, 64), V_PANELS = ceil_div(V_DIM, 64);  // 64 columns each: one swizzle wide
 constexpr u32 PANEL_ROW_BYTES = 128, Q_PANEL_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
-constexpr int STAGES = 2;  // a third made nothing faster
 constexpr int STORE_MATRICES = V_DIM % 32 ? 2 : 4;
+constexpr int GATHER_WARPS = 3, LANDING_STAGES = 2;
 
-struct Schedule {
-  Divisor pack;       // heads of a group in one tile
-  int tile_tokens;    // TILE_ROWS / pack
-  int head_tiles;     // group / pack
-  int min_q_len;      // shorter sequences are the decode kernel's
-  int k_page_groups;  // the page strides in groups of 8 keys, if INTERLEAVED
-  int v_page_groups;
-  int keys_in_l2;      // how many keys and values of one head should be in use at once
-  int use_counter;     // tiles come from the counter, and not in a fixed order
-  int follows_decode;  // the decode kernel has cleared the counter, and may still be running
-  int first_job;
-  int first_row;  // of the splits in scratch; 0 if keys are never cut into splits
-};
-
-struct Params {
-  TensorMap q, k, v;
+struct PrefillParams {
+  TensorMap q[2], k, v;  // q's for each tiling
   Problem problem;
-  Schedule schedule;
+  PrefillSchedule schedule;
 };
 
 // A block of keys or values in shared memory. Panel after panel is the plain order. INTERLEAVED keeps the panels of
 // each 8 keys together, so that one copy brings a whole page.
-template <int PANELS> struct alignas(1024) Block {
+template <int PANELS> struct alignas(1024) Operand {
   static constexpr u32 PANEL_STRIDE = (INTERLEAVED ? 8 : BLOCK_KEYS) * PANEL_ROW_BYTES;
-  static constexpr u32 GROUP_STRIDE = (INTERLEAVED ? PANELS : 1) * 8 * PANEL_ROW_BYTES;
+  static constexpr u32 OCTET_STRIDE = (INTERLEAVED ? PANELS : 1) * 8 * PANEL_ROW_BYTES;
   char bytes[PANELS * BLOCK_KEYS * PANEL_ROW_BYTES];
 
   INLINE char* row(u32 key, int panel) {
-    return bytes + key / 8 * GROUP_STRIDE + key % 8 * PANEL_ROW_BYTES + panel * PANEL_STRIDE;
+    return bytes + key / 8 * OCTET_STRIDE + key % 8 * PANEL_ROW_BYTES + panel * PANEL_STRIDE;
   }
 };
 
-// Query rows, and the keys that one CTA runs them over. Blocks are taken from the last down, so that the masked ones
-// and the largest ALiBi scores come first.
-struct alignas(16) Tile {
-  int blocks;     // 0 when there are no more tiles
-  int first_key;  // of the last block
-  Range clear;    // keys that every row sees
-  Visibility keys;
-  TileRows rows;
-  int kv_head, key_start;
-  int partial_row;  // where in scratch the result goes; 0 for the output
+// Where a row's 16-byte chunk lies in it, under the 128-byte swizzle.
+INLINE u32 swizzled(u32 row, u32 chunk) { return (chunk ^ row % 8) * 16; }
+
+// What the CTA measures before any key is loaded.
+constexpr int SURVEY_THREADS = 320;
+struct Survey {
+  Line<SURVEY_THREADS> lines[2];               // for each choice of gangs
+  PrefillWork first_works[2][SURVEY_THREADS];  // of each thread's run
 };
 
-// The scheduler is at most 2 + Q_STAGES tiles ahead of the oldest one in use, so the slots need no release.
-constexpr u32 TILE_SLOTS = 8;
+// The gather warps look up to LANDING_STAGES + 1 blocks ahead, which may be as many tiles. They must not wait for a
+// tile whose description waits for the consumers.
+constexpr u32 TILES_AHEAD = GATHER ? LANDING_STAGES + 1 : 0;
+// The scheduler is at most 2 + Q_STAGES + TILES_AHEAD tiles ahead of the oldest in use, so the queue needs no release.
+constexpr u32 QUEUE_TILES = 8;
+static_assert(QUEUE_TILES > 2 + Q_STAGES + TILES_AHEAD);
 
 struct Shared {
-  Block<K_PANELS> k[STAGES];
-  Block<V_PANELS> v[STAGES];
+  Operand<K_PANELS> k[STAGES];
+  Operand<V_PANELS> v[STAGES];
   alignas(1024) char q[Q_STAGES][K_PANELS][Q_PANEL_BYTES];
   alignas(16) char staging[CONSUMER_WARPS][STORE_MATRICES * 128];
-  Tile tiles[TILE_SLOTS];
-  Barrier tile_ready[TILE_SLOTS], tile_wanted, v_landed, scouted;
-  int first_came;
+  alignas(16) char landing[GATHER_WARPS][LANDING_STAGES]
+                          [FP8 ? BLOCK_KEYS / GATHER_WARPS * 64 * (K_PANELS + V_PANELS) : 16];  // fp8 as it is stored
+  Tile tiles[QUEUE_TILES];
+  PrefillWork work;  // the scheduler's, which has few registers
+  Barrier tile_ready[QUEUE_TILES], tile_wanted, v_landed[2];
   Ring<Q_STAGES> q_ring;
   Ring<STAGES> k_ring, v_ring;
 
-  INLINE Tile& tile(u32 number) { return tiles[number % TILE_SLOTS]; }
+  INLINE Survey& survey() { return *reinterpret_cast<Survey*>(k); }
+  INLINE Tile& tile(u32 number) { return tiles[number % QUEUE_TILES]; }
   INLINE const Tile& wait_for_tile(u32 number) {
-    tile_ready[number % TILE_SLOTS].wait(number / TILE_SLOTS);
+    tile_ready[number % QUEUE_TILES].wait(number / QUEUE_TILES);
     return tile(number);
   }
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= Config::SHARED_BYTES && sizeof(Survey) <= sizeof(Shared::k) + sizeof(Shared::v));
+
+// The scheduler's end of the queue. It also loads each tile's queries. For one thread.
+struct TileQueue {
+  const PrefillParams& params;
+  Shared& shared;
+  u32 pushed = 0, loaded = 0;
+
+  INLINE Tile& next() { return shared.tile(pushed); }
+
+  INLINE void push() {
+    bool last = !next().blocks;
+    shared.tile_ready[pushed++ % QUEUE_TILES].arrive();
+    NO_UNROLL while (loaded < pushed && (last || loaded < Q_STAGES || loaded + TILES_AHEAD < pushed)) load_queries(loaded++);
+  }
+
+  INLINE void close() { next().blocks = 0, push(); }
+
+  INLINE void load_queries(u32 number) {
+    const Tile& tile = shared.tile(number);
+    if (!tile.blocks) return shared.q_ring.wait_until_free(number).arrive();
+    const TensorMap& map = params.q[tile.tiling];
+    int head = tile.rows.head, token = tile.rows.token, seq = params.problem.tensors.cu_seqlens_q ? 0 : tile.rows.seq;
+    if (Q_STAGES == 1 && number) {  // the buffer comes free only at the last moment
+      UNROLL for (int panel = 0; panel < K_PANELS; ++panel) map.prefetch_to_l2(panel * 64, head, token, seq);
+    }
+    Barrier& landed = shared.q_ring.wait_until_free(number);
+    int rows = tile.pack.value * params.schedule.tilings[tile.tiling].tile_tokens.value;
+    landed.arrive_expecting(K_PANELS * rows * PANEL_ROW_BYTES);
+    UNROLL for (int panel = 0; panel < K_PANELS; ++panel)
+      map.load(shared.q[number % Q_STAGES][panel], landed, l2_policy(false), panel * 64, head, token, seq);
+  }
+};

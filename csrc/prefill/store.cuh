@@ -1,5 +1,6 @@
 // A finished tile's way out. Each warp stores its own rows: a bulk copy could not stop at the end of a sequence.
 #pragma once
+#include "common/fp8.cuh"
 #include "prefill/scores.cuh"
 #include "ptx/mma.cuh"
 
@@ -28,22 +29,42 @@ INLINE void store_row(const Output& o, int r, float factor, char* staging, u16* 
   }
 }
 
-INLINE void store_tile(const Params& params, const Tile& tile, const Output& o, const Softmax& softmax, char* staging) {
-  const Problem& p = params.problem;
+// With the combine kernel's arithmetic, bit for bit.
+INLINE void add_earlier_splits(const PartialRow<Config>& earlier, Output& o, int r, float& row_max, float& sum) {
+  Rescale rescale(earlier.row_max, row_max);
+  row_max = rescale.row_max, sum = rescale.add(earlier.sum, sum);
+  UNROLL for (int j = 0; j < V_DIM / 8; ++j) {
+    float2 pair = *reinterpret_cast<const float2*>(earlier.weighted_values + 8 * j + lane_column());
+    float* mine = o + 4 * j + 2 * r;
+    mine[0] = rescale.add(pair.x, mine[0]), mine[1] = rescale.add(pair.y, mine[1]);
+  }
+}
+
+INLINE void store_tile(const Problem& p, const Tile& tile, Output& o, const OnlineSoftmax& softmax, char* staging) {
+  constexpr float UNSHIFT = power_of_two(-OnlineSoftmax::WEIGHT_SHIFT);
+  if (!row_of_warp_exists(tile)) return;
+  if constexpr (FP8) {
+    float v_scale = v_scale_of(p, tile.kv_head);
+    UNROLL for (float& x : o) x *= v_scale;
+  }
   UNROLL for (int r = 0; r < 2; ++r) {
-    Row row(params, r);
-    bool exists = row.token < tile.rows.tokens, leader = exists && lane_id() % 4 == 0;
-    float row_max = fmaxf(softmax.row_max[r] * pending_scale(p.layout), LOWEST), sum = sum_over_lanes<1, 4>(softmax.sum[r]);
+    Row row = row_of_thread(tile, r);
+    bool leader = row.exists && lane_id() % 4 == 0;
+    float row_max = fmaxf(softmax.row_max[r] * softmax.scale[r], LOWEST), sum = sum_over_lanes<1, 4>(softmax.sum[r]);
+    if constexpr (Config::INVARIANT) {
+      if (tile.earlier_row && row.exists) add_earlier_splits(partial_row<Config>(p, tile.earlier_row + row.index), o, r, row_max, sum);
+      __syncwarp();
+    }
     if (tile.partial_row) {
-      PartialRow& split = partial_rows(p)[tile.partial_row + row.index];
-      float2* pairs = reinterpret_cast<float2*>(split.weighted_values + lane_column());
-      if (leader) split.row_max = row_max, split.sum = sum;
-      if (exists) UNROLL for (int j = 0; j < V_DIM / 8; ++j) pairs[4 * j] = {o[4 * j + 2 * r], o[4 * j + 2 * r + 1]};
+      auto& partial = partial_row<Config>(p, tile.partial_row + row.index);
+      float2* pairs = reinterpret_cast<float2*>(partial.weighted_values + lane_column());
+      if (leader) partial.row_max = row_max, partial.sum = sum;
+      if (!row.exists) continue;
+      UNROLL for (int j = 0; j < V_DIM / 8; ++j) pairs[4 * j] = {o[4 * j + 2 * r], o[4 * j + 2 * r + 1]};
       continue;
     }
-    int seq = tile.rows.seq, token = tile.rows.token + row.token, head = tile.rows.head + row.head;
-    auto [factor, lse] = finish_row(row_max, sum, sink_of(p, head));
-    if (p.tensors.lse && leader) p.tensors.lse[p.layout.lse(seq, token, head)] = lse;
-    store_row(o, r, factor, staging, p.tensors.out + p.layout.out(seq, token, head), exists);
+    auto [factor, lse] = finish_row(row_max, sum, UNSHIFT, sink_of(p, row.head));
+    if (p.tensors.lse && leader) p.tensors.lse[p.layout.lse(tile.rows.seq, row.token, row.head)] = lse;
+    store_row(o, r, factor, staging, p.tensors.out + p.layout.out(tile.rows.seq, row.token, row.head), row.exists);
   }
 }

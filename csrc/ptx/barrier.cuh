@@ -20,9 +20,19 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
   INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  // For a whole warp. A predicate and not a branch, so that the compiler knows that the warp stays together.
+  INLINE void arrive_once() {
+    asm volatile("{.reg .pred first; setp.eq.u32 first, %1, 0; @first mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(
+                     shared_address(this)),
+                 "r"(lane_id()) : "memory");
+  }
   INLINE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(bytes) : "memory");
+  }
+  // Keeps the phase open until this thread's `copy_async`s so far have landed. It does not count as an arrival.
+  INLINE void hold_for_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
   // Waits until phase number `phase` has completed. Only its parity counts, so phase -1 passes at once.
   INLINE void wait(u32 phase) {
@@ -37,8 +47,8 @@ struct Barrier {
 template <u32 SIZE> struct Ring {
   Barrier full[SIZE], free[SIZE];
 
-  INLINE void init(int consumer_warps) {
-    UNROLL for (u32 stage = 0; stage < SIZE; ++stage) full[stage].init(1), free[stage].init(consumer_warps);
+  INLINE void init(int producer_warps, int consumer_warps) {
+    UNROLL for (u32 stage = 0; stage < SIZE; ++stage) full[stage].init(producer_warps), free[stage].init(consumer_warps);
   }
   INLINE Barrier& wait_until_free(u32 use) {
     free[use % SIZE].wait(use / SIZE - 1);
@@ -46,7 +56,7 @@ template <u32 SIZE> struct Ring {
   }
   INLINE void wait_until_full(u32 use) { full[use % SIZE].wait(use / SIZE); }
   INLINE void release(u32 use) {
-    if (lane_id() == 0) free[use % SIZE].arrive();
+    free[use % SIZE].arrive_once();
   }
 };
 

@@ -12,6 +12,7 @@ using i64 = long long;
 #define MINUS_INFINITY __int_as_float(0xff800000)
 
 constexpr u32 ALL_LANES = ~0u;
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
 template <class T> __host__ __device__ constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 template <class T> INLINE T clamp(T x, T low, T high) { return min(max(x, low), high); }
@@ -56,19 +57,11 @@ INLINE float reciprocal(float x) {
   return x;
 }
 
-// Programmatic dependent launch: from sm_90 on, a kernel starts while the one before it still runs, and must not touch
+// Programmatic dependent launch (PDL): from sm_90 on, a kernel starts while the one before it still runs, and must not touch
 // global memory until that one is done.
 INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-// For a kernel that did read before it waited: drops what that left in L1.
-INLINE void forget_early_reads() {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile("fence.acquire.gpu;" ::: "memory");
-#else
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");  // slower, but all that older compilers have
 #endif
 }
 INLINE void pdl_launch_dependents() {

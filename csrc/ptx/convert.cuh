@@ -18,6 +18,17 @@ template <Dtype TYPE> INLINE float widen(u16 bits) {
   return x;
 }
 
+// Of each half, the larger magnitude, with any sign. Positive floats order as their bits do.
+template <Dtype TYPE> INLINE u32 larger_magnitudes(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 860
+  if constexpr (TYPE == Dtype::float16) asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return __vmaxu2(a & 0x7fff7fff, b & 0x7fff7fff);
+#endif
+}
+
 // Bytes FIRST and SECOND of `bytes` as a float16 pair. Every fp8 value is exact in float16.
 template <Dtype TYPE, int FIRST, int SECOND> INLINE u32 fp8_to_float16_pair(u32 bytes) {
   u32 in_high_bytes = __byte_perm(bytes, 0, 0x0404 | FIRST << 4 | SECOND << 12), pair;
@@ -32,4 +43,15 @@ template <Dtype TYPE, int FIRST, int SECOND> INLINE u32 fp8_to_float16_pair(u32 
   asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(small), "r"(0x5c005c00));
 #endif
   return pair;
+}
+
+// Saturating, to nearest even, with PyTorch's bits. It needs no fp8 hardware.
+template <int MANTISSA_BITS, int BIAS> INLINE u32 to_fp8(float x, float largest) {
+  constexpr int DROPPED = 23 - MANTISSA_BITS;
+  float magnitude = fminf(fabsf(x), largest);
+  // Added to a power of two whose last place is fp8's at this magnitude, the value is rounded and counted in those.
+  int exponent = max(__float_as_int(magnitude) >> 23, 128 - BIAS), carrier = (exponent + DROPPED) << 23;
+  int units = __float_as_int(magnitude + __int_as_float(carrier)) - carrier;
+  int code = x != x ? 0x7f : units + ((exponent - (128 - BIAS)) << MANTISSA_BITS);
+  return code | (__float_as_uint(x) >> 24 & 0x80);
 }

@@ -11,10 +11,21 @@ template <int BYTES> INLINE void copy_async(u32 to, const void* from, int live_b
     asm volatile("cp.async.ca.shared.global.L2::cache_hint.L2::128B [%0], [%1], %2, %3, %4;" ::"r"(to), "l"(from),
                  "n"(BYTES), "r"(live_bytes), "l"(policy) : "memory");
 }
+// Without a cache policy. With one, ptxas 13.0 can emit an illegal instruction if part of `to` is uniform.
+template <int BYTES> INLINE void copy_async(u32 to, const void* from, int live_bytes) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(live_bytes) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES),
+                 "r"(live_bytes) : "memory");
+}
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+
+INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 INLINE u64 l2_policy(bool read_once) {
   u64 policy;
@@ -34,17 +45,17 @@ struct alignas(64) TensorMap {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(this), "r"(x), "r"(y),
                  "r"(z), "r"(w) : "memory");
   }
-  INLINE void load(void* to, Barrier& landed, int x, int y, int z, int w) const {
+  INLINE void load(void* to, Barrier& landed, u64 policy, int x, int y, int z, int w) const {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
-        "l"(this), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(shared_address(to)),
+        "l"(this), "r"(shared_address(&landed)), "l"(policy), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
   }
-  INLINE void load(void* to, Barrier& landed, int x, int y, int z, int w, int v) const {
+  INLINE void load(void* to, Barrier& landed, u64 policy, int x, int y, int z, int w, int v) const {
     asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to)),
-        "l"(this), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v) : "memory");
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;" ::"r"(shared_address(to)),
+        "l"(this), "r"(shared_address(&landed)), "l"(policy), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v) : "memory");
   }
 };
 #endif

@@ -3,13 +3,15 @@
 #pragma once
 #include "ptx/convert.cuh"
 
-// An operand in shared memory, as panels of 64 columns (128 bytes) with the 128-byte swizzle.
+// An operand in shared memory.
 struct SharedMatrix {
   u32 low, high;
 
-  // `group_stride` is the distance between groups of 8 rows. `panel_stride` counts only for a transposed b.
-  INLINE SharedMatrix(const void* start, u32 panel_stride, u32 group_stride)
-      : low((shared_address(start) & 0x3ffff) >> 4 | panel_stride >> 4 << 16), high(group_stride >> 4 | 1u << 30) {}
+  // With the 128-byte swizzle it is panels of 64 columns, and `panel_stride` counts only for a transposed b. Without,
+  // panels are 8 columns wide. `octet_stride` is the distance between runs of 8 rows.
+  INLINE SharedMatrix(const void* start, u32 panel_stride, u32 octet_stride, bool swizzled = true)
+      : low((shared_address(start) & 0x3ffff) >> 4 | panel_stride >> 4 << 16),
+        high(octet_stride >> 4 | swizzled << 30) {}
   // Only the low word changes, so an offset costs one 32-bit addition.
   INLINE SharedMatrix operator+(u32 bytes) const {
     SharedMatrix moved = *this;
@@ -45,7 +47,8 @@ template <int REGISTERS> INLINE void shrink_registers() {
 #define EIGHT(i) \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define SUMS_64 EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24)
+#define SUMS_48 EIGHT(0), EIGHT(8), EIGHT(16)
+#define SUMS_64 SUMS_48, EIGHT(24)
 #define SUMS_80 SUMS_64, EIGHT(32)
 #define SUMS_96 SUMS_80, EIGHT(40)
 #define SUMS_112 SUMS_96, EIGHT(48)
@@ -58,8 +61,8 @@ template <int REGISTERS> INLINE void shrink_registers() {
 #define SUMS_224 SUMS_208, EIGHT(104)
 #define SUMS_240 SUMS_224, EIGHT(112)
 #define SUMS_256 SUMS_240, EIGHT(120)
-#define NAMES_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_48 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23"
+#define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_80 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define NAMES_96 NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define NAMES_112 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
@@ -93,10 +96,17 @@ template <int REGISTERS> INLINE void shrink_registers() {
                 "l"(b.descriptor()), "n"(TRANSPOSE_B));                                                             \
   }
 
+WGMMA_WIDTH(48, 24, 25, 26, 27, 28, 29, 30)
 WGMMA_WIDTH(64, 32, 33, 34, 35, 36, 37, 38)
 WGMMA_WIDTH(80, 40, 41, 42, 43, 44, 45, 46)
 WGMMA_WIDTH(96, 48, 49, 50, 51, 52, 53, 54)
 WGMMA_WIDTH(112, 56, 57, 58, 59, 60, 61, 62)
 WGMMA_WIDTH(128, 64, 65, 66, 67, 68, 69, 70)
+WGMMA_WIDTH(144, 72, 73, 74, 75, 76, 77, 78)
+WGMMA_WIDTH(160, 80, 81, 82, 83, 84, 85, 86)
+WGMMA_WIDTH(176, 88, 89, 90, 91, 92, 93, 94)
 WGMMA_WIDTH(192, 96, 97, 98, 99, 100, 101, 102)
+WGMMA_WIDTH(208, 104, 105, 106, 107, 108, 109, 110)
+WGMMA_WIDTH(224, 112, 113, 114, 115, 116, 117, 118)
+WGMMA_WIDTH(240, 120, 121, 122, 123, 124, 125, 126)
 WGMMA_WIDTH(256, 128, 129, 130, 131, 132, 133, 134)

@@ -59,7 +59,7 @@ ROWS = {
     "float32": [{"dtype": torch.float32}, {"dtype": torch.float32, "dim": 256}],
     "float32 above head size 256": [{"dtype": torch.float32, "dim": 264}],
     "float64": [{"dtype": torch.float64}],
-    "head size 64, 80, 96, 112, 192, 256 or 192/128": [{"dim": dim} for dim in (64, 80, 96, 112, 192, 256)]
+    "head size a multiple of 16 from 64 to 256, or 192/128": [{"dim": dim} for dim in range(64, 257, 16)]
     + [{"dim": 192, "v_dim": 128}],
     "any other head size": [{"dim": 32}, {"dim": 120}, {"dim": 576, "v_dim": 512}],
     "windows, softcap, ALiBi, sinks, padding, positions": [
@@ -89,18 +89,19 @@ def test_the_table_of_backends_is_true(monkeypatch):
     pytest.importorskip("cuda.bindings", reason="CPU-only PyTorch comes without NVRTC")
     from attn_ops._backends import cuda, triton
     from attn_ops._backends.choice import decline
+    from attn_ops._backends.gpu import Gpu
     from attn_ops._backends.support import unsupported
 
     monkeypatch.setattr(triton, "runs_on", lambda device: True)
 
     def cells(capability=(9, 0), **change):
-        monkeypatch.setattr(cuda, "gpu_of", lambda index: cuda.configs.Gpu(capability, 132, 99 << 10, 50 << 20))
+        monkeypatch.setattr(cuda, "gpu_of", lambda index: Gpu(capability, 132, 99 << 10, 50 << 20))
         one, many = call(1, **change), call(200, **change)
         tuned = [
             "no"
-            if unsupported(p, cuda.KERNELS["attention"].features) or cuda.decline(p)
+            if unsupported(p, cuda.KERNELS["attention"].features) or cuda.KERNELS["attention"].decline(p)
             else "slow"
-            if cuda.slow_because(p)
+            if cuda.KERNELS["attention"].slow_because(p)
             else "yes"
             for p in (one, many)
         ]

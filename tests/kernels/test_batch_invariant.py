@@ -85,16 +85,16 @@ def test_a_prompt_keeps_its_bits_dense_or_packed(backend, device):
 
 
 @pytest.mark.gpu
-def test_a_batch_too_large_for_one_launch_keeps_its_bits(device):
+def test_a_batch_of_thousands_keeps_its_bits(device):
     server = Server(1, "cuda", device)
-    crowd = server.batch([SHORT] * 1500 + [REQUEST, CHUNK], packed=True, width=8192)  # 1.6 GiB of pieces at once
+    crowd = server.batch([SHORT] * 1500 + [REQUEST, CHUNK], packed=True, width=8192)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    assert_same_bits(crowd(), server.batch([REQUEST])(), "in a later launch")
-    assert torch.cuda.max_memory_allocated() - before < 270 << 20
+    assert_same_bits(crowd(), server.batch([REQUEST])(), "after 1,500 others")
+    assert torch.cuda.max_memory_allocated() - before < 72 << 20  # with the results
 
     server = Server(300, "cuda", device)
-    decodes = server.call.q[:1].expand(200, -1, -1)  # the only long sequence lies beyond the first launch
+    decodes = server.call.q[:1].expand(200, -1, -1)
     q = torch.cat([decodes, server.call.q[:300]]).to(device)
     table = torch.nn.functional.pad(server.call.arguments["block_table"][[REQUEST] * 201], (0, 4096))
     lengths, offsets = server.call.vector([4097] * 201), server.call.vector([*range(201), 500])

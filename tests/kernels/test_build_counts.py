@@ -11,7 +11,7 @@ A_FEW = 6
 def count_builds(backend, monkeypatch):
     """A function that gives the number of kernels built, or loaded from disk, since the test began."""
     if backend == "cuda":
-        from attn_ops._backends.cuda.compiler import load_kernel
+        from attn_ops._backends.cuda.loader import load_kernel
 
         before = load_kernel.cache_info().currsize
         return lambda: load_kernel.cache_info().currsize - before

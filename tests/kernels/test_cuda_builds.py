@@ -1,103 +1,131 @@
-"""The CUDA kernels compile, with no GPU: for the builds that real calls get, and with the structs that Python fills."""
+"""The CUDA kernels compile, with no GPU: for the configs that real calls get, with the structs that Python fills."""
 
 import ctypes
 import re
+import subprocess
+from functools import cache
+from tempfile import NamedTemporaryFile
 
 import pytest
 import torch
 
 pytest.importorskip("cuda.bindings", reason="CPU-only PyTorch comes without NVRTC")
 
-from attn_ops._backends.cuda import compiler, configs, params, plan
-from attn_ops._problem import paged_problem
+from support.plans import GPUS, meta, paged_call, prefill_call
 
-GPUS = {
-    "H100": configs.Gpu((9, 0), 132, 227 << 10, 50 << 20),
-    "A100": configs.Gpu((8, 0), 108, 163 << 10, 40 << 20),
-    "L40": configs.Gpu((8, 9), 142, 99 << 10, 96 << 20),
-    "RTX 5090": configs.Gpu((12, 0), 170, 99 << 10, 96 << 20),
-}
+from attn_ops._backends.cuda import compiler, problem, structs
+from attn_ops._backends.cuda.kernels import combine, merge, write_cache
+from attn_ops._backends.cuda.plan import make_plan
+from attn_ops._problem import CacheWrite, Merge
 
+pytestmark = pytest.mark.cpu_only
 
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def mixed_batch(dim=128, v_dim=128, dtype=torch.bfloat16, stored=None, page_size=16, older_layout=False, **options):
-    """A packed call, which launches every kernel that its cache allows."""
-    stored = stored or dtype
-    k, v = meta(999, page_size, 8, dim, dtype=stored), meta(999, page_size, 8, v_dim, dtype=stored)
-    if older_layout:
-        x = 16 // stored.itemsize
-        k = meta(999, 8, dim // x, page_size, x, dtype=stored).permute(0, 3, 1, 2, 4)
-        v = meta(999, 8, v_dim, page_size, dtype=stored).permute(0, 3, 1, 2)
-    table, lengths, offsets = (meta(*shape, dtype=torch.int32) for shape in ((4, 512), (4,), (5,)))
-    return paged_problem(meta(4096, 32, dim, dtype=dtype), k, v, table, lengths, offsets, **options)
-
-
+E4M3, E5M2, ONE_QUERY = torch.float8_e4m3fn, torch.float8_e5m2, (4, 1)
 SCORE_OPTIONS = {"softcap": 30.0, "alibi_slopes": meta(32, dtype=torch.float32)}
-CACHE_OPTIONS = {"stored": torch.float8_e4m3fn, "older_layout": True, "page_size": 8, "batch_invariant": True}
+EVERYTHING = {"stored": E4M3, "older_layout": True, "page_size": 8, "batch_invariant": True, "softcap": 30.0}
 DRAFT = {"draft_mask": meta(4096, 8, dtype=torch.bool)}
+HEAD_SIZES = [(dim, dim) for dim in (64, 80, 96, 112, 128, 192, 256)] + [(192, 128)]
+ON_HOPPER = {
+    **{f"{d}-{dv}": prefill_call(dim=d, v_dim=dv) for d, dv in HEAD_SIZES},
+    **{f"{d}-{dv}-scores": paged_call(dim=d, v_dim=dv, **SCORE_OPTIONS) for d, dv in HEAD_SIZES},
+    **{f"{d}-{dv}-decode": paged_call((4, 4), dim=d, v_dim=dv) for d, dv in HEAD_SIZES},
+    **{f"{d}-{dv}-decode-scores": paged_call((4, 4), dim=d, v_dim=dv, **SCORE_OPTIONS) for d, dv in HEAD_SIZES},
+    "float16-softcap": paged_call(dtype=torch.float16, softcap=50.0),
+    "draft-on-small-pages": paged_call(page_size=1, dim=256, **DRAFT),
+    "e5m2": paged_call(stored=E5M2, dim=80),
+    "older-layout": paged_call(older_layout=True, dim=160),
+    "everything": paged_call(**EVERYTHING | DRAFT),
+    "decode-e5m2": paged_call(ONE_QUERY, stored=E5M2, dim=80),
+    "decode-older-layout": paged_call(ONE_QUERY, older_layout=True, dtype=torch.float16),
+}
+OLDER = ("A100", "L40", "RTX 5090")
 CALLS = {
-    **{f"{d}-{dv}": ("H100", {"dim": d, "v_dim": dv}) for d, dv in sorted(configs.HEAD_SIZES)},
-    **{f"{d}-{dv}-scores": ("H100", {"dim": d, "v_dim": dv} | SCORE_OPTIONS) for d, dv in sorted(configs.HEAD_SIZES)},
-    "float16": ("H100", {"dtype": torch.float16}),
-    "softcap": ("H100", {"softcap": 50.0}),
-    "draft-on-small-pages": ("H100", {"page_size": 1} | DRAFT),
-    "e5m2": ("H100", {"stored": torch.float8_e5m2, "dim": 80, "v_dim": 80}),
-    "older-layout": ("H100", {"older_layout": True}),
-    **{f"everything-{name}": (name, CACHE_OPTIONS | DRAFT | {"softcap": 30.0}) for name in GPUS},
-    **{f"256-{name}": (name, {"dim": 256, "v_dim": 256}) for name in GPUS if name != "H100"},
+    **{name: ("H100", call) for name, call in ON_HOPPER.items()},
+    **{f"everything-{gpu}": (gpu, paged_call(**EVERYTHING | DRAFT)) for gpu in OLDER},
+    **{f"256-{gpu}": (gpu, paged_call(dim=256)) for gpu in OLDER},
 }
 
 
-@pytest.mark.parametrize("call", CALLS)
-def test_kernels_fit_and_neither_spill_nor_serialise(call):
-    name, arguments = CALLS[call]
-    gpu = GPUS[name]
-    for build in dict.fromkeys(step.build for step in plan.make_plan(mixed_batch(**arguments), gpu).steps):
-        _, log = compiler.compile_kernel(build, gpu.arch)
-        local_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
-        assert set(local_bytes) == {"0"}, f"{build}\n{log}"
-        assert not re.search(r"warning|serializ|C75\d\d", log), f"{build}\n{log}"
-        static_bytes = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
-        assert build.shared_bytes + static_bytes <= gpu.shared_bytes, build
+def write_config(dtype=torch.bfloat16, stored=None, dim=128):
+    rows, cache = meta(9, 8, dim, dtype=dtype), meta(9, 16, 8, dim, dtype=stored or dtype)
+    return write_cache.plan(CacheWrite(rows, rows, cache, cache, meta(9, dtype=torch.int32))).config
 
 
-@pytest.mark.parametrize(
-    ("kernel", "schedule"), [("prefill", params.PrefillSchedule), ("decode", params.DecodeSchedule)]
-)
-def test_python_and_cuda_agree_on_every_struct(kernel, schedule, monkeypatch):
-    problem = mixed_batch()
-    (build,) = {
-        step.build for step in plan.make_plan(problem, GPUS["H100"]).steps if step.kernel == f"attn_ops_{kernel}"
-    }
-    facts = [
-        f"sizeof(CombineJob) == {params.JOIN_BYTES}",
-        f"sizeof(PartialRow) == {params.piece_row_bytes(problem.v_dim)}",
+def merge_config(dtype=torch.bfloat16, dim=128):
+    return merge.plan(Merge(*[meta(9, 8, dim, dtype=dtype), meta(9, 8, dtype=torch.float32)] * 2)).config
+
+
+def sass_of(cubin):
+    with NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([pytest.importorskip("triton").knobs.nvidia.nvdisasm.path, file.name], text=True)
+
+
+@cache
+def assert_compiles_cleanly(config, gpu):
+    cubin, log = compiler.compile_kernel(config, compiler.target_for(gpu.capability))
+    if getattr(config, "gather", config.name == "decode"):  # a descriptor in an odd register is an illegal instruction
+        assert {int(register) % 2 for register in re.findall(r"LDGSTS.*desc\[UR(\d+)", sass_of(cubin))} <= {0}, config
+    local_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
+    assert set(local_bytes) == {"0"}, f"{config}\n{log}"
+    assert not re.search(r"warning|serializ|C75\d\d", log), f"{config}\n{log}"
+    static_bytes = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
+    assert config.shared_bytes + static_bytes <= gpu.shared_bytes, config
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_kernels_fit_and_neither_spill_nor_serialise(name):
+    gpu, call = CALLS[name]
+    for launch in make_plan(call, GPUS[gpu]).launches:
+        assert_compiles_cleanly(launch.config, GPUS[gpu])
+
+
+@pytest.mark.each_torch
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+def test_so_do_write_cache_and_merge(gpu):
+    writes = write_config(), write_config(stored=E4M3), write_config(torch.float64, E5M2, dim=7)
+    for config in (*writes, merge_config(), merge_config(torch.float32, dim=7)):
+        assert_compiles_cleanly(config, GPUS[gpu])
+
+
+def test_python_and_cuda_agree_on_every_struct():
+    attention = [
+        launch.config
+        for call in (paged_call(), paged_call(ONE_QUERY))
+        for launch in make_plan(call, GPUS["H100"]).launches
     ]
-    facts += [f"COUNTER_BYTES == {params.COUNTER_BYTES}", f"sizeof(Tensors) == {8 * len(params.TENSOR_FIELDS)}"]
-    facts += [f"offsetof(Tensors, {name}) == {8 * i}" for i, name in enumerate(params.TENSOR_FIELDS)]
-    facts += [f"int(Dtype::{str(dtype).removeprefix('torch.')}) == {i}" for i, dtype in enumerate(params.DTYPES)]
-    for struct in (params.Layout, params.RowStrides, params.KeyStrides, params.IndexLayout, params.Divisor, schedule):
-        facts.append(f"sizeof({struct.__name__}) == {ctypes.sizeof(struct)}")
-        facts += [f"offsetof({struct.__name__}, {f}) == {getattr(struct, f).offset}" for f, _ in struct._fields_]
-    code, options = compiler._program(build, "sm_90a")
-    code += "#define offsetof(type, field) __INTADDR__(&((type*)0)->field)\n"
+    prefill, combining, decode, _ = attention
+    sources = {"Combine": combining, "Decode": decode, "Write": write_config(), "Merge": merge_config(), "": prefill}
+    facts = {config: [] for config in sources.values()}
+    for struct in structs.ALL:
+        name = struct.__name__
+        claims = facts[next(config for prefix, config in sources.items() if name.startswith(prefix))]
+        claims.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
+        claims += [f"offsetof({name}, {field}) == {getattr(struct, field).offset}" for field, _ in struct._fields_]
+    pointers = [f"score_mod.{name}" if name in problem.score_mod.TENSORS else name for name in problem.TENSOR_FIELDS]
+    facts[combining] += [
+        f"sizeof(CombineJob) == {combine.JOB_BYTES}",
+        f"sizeof(PartialRow<Config>) == {combine.partial_row_bytes(128)}",
+        f"sizeof(Tensors) == {8 * len(pointers)}",
+        *(f"offsetof(Tensors, {name}) == {8 * i}" for i, name in enumerate(pointers)),
+        *(f"int(Dtype::{str(dtype).removeprefix('torch.')}) == {i}" for i, dtype in enumerate(problem.DTYPES)),
+    ]
 
-    def compile_with(claims):
+    def compile_with(config, claims):
         checks = "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
-        monkeypatch.setattr(compiler, "_program", lambda *_: (code + checks, options))
-        return compiler.compile_kernel(build, "sm_90a")
+        offsetof = "#define offsetof(type, field) __INTADDR__(&((type*)0)->field)\n"
+        compiler.compile_source(config.source() + offsetof + checks, "compute_90a")
 
-    compile_with(facts)
-    with pytest.raises(Exception, match="static assertion failed"):
-        compile_with(["offsetof(Tensors, k) == 0"])
+    for config, claims in facts.items():
+        compile_with(config, claims)
+    with pytest.raises(compiler.CompileError, match="static assertion failed"):
+        compile_with(combining, ["offsetof(Tensors, k) == 0"])
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 16, 48, 71, 1000, 2**20 + 1, 2**30 - 1, 2**30])
 def test_division_by_multiplication_is_exact(value):
-    divisor = params.divisor(value)
+    divisor = structs.divisor(value)
     last_multiple = (2**31 - 1) // value * value
     for n in (0, value - 1, value, last_multiple - 1, last_multiple, 2**31 - 1):
         assert n * divisor.magic >> divisor.shift == n // value

@@ -20,7 +20,7 @@ import attn_ops
 
 pytestmark = pytest.mark.gpu
 
-# Sequence 1 is for a decode kernel and sequence 2 for a prefill kernel. The last ends where the tensors do.
+# Sequence 1 has few rows, and sequence 2 has many. The last ends where the tensors do.
 PAGED = Case("paged", (0, 1, 70, 2, 9), (5, 300, 201, 0, 33), group=2, kv_heads=2)
 SPLIT = replace(PAGED, q_lens=(1, 1, 20), k_lens=(17, 2500, 2100))
 OPTIONS = {"window_left": 90, "sinks": torch.float32, "seq_starts": (0, 250, 7, 0, 40), "index_dtype": torch.int64}
@@ -41,6 +41,9 @@ FOR_CUDA = {
     "older_layout": replace(PAGED, k_layout="x_packed", v_layout="transposed", page_size=8),
     "fp8": replace(PAGED, fp8=torch.float8_e5m2, as_uint8=True, k_scale="each", v_scale="one"),
     "batch_invariant": replace(SPLIT, batch_invariant=True),
+    "pages_of_1": replace(SPLIT, page_size=1, head_sizes=(160, 160)),
+    "tiny_prompts": replace(PAGED, op="prefill", q_lens=(4,) * 300, k_lens=(4,) * 300),
+    "few_rows": replace(SPLIT, q_form="dense", q_lens=(3, 3, 3), page_size=5, draft=3, fp8=torch.float8_e4m3fn),
 }
 RUNS = [("triton", name) for name in FOR_BOTH] + [("cuda", name) for name in FOR_BOTH | FOR_CUDA]
 

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 import torch
-from support.backends import on_gpu_kernels
+from support.backends import RARER_HEAD_SIZES, on_gpu_kernels
 from support.cases import Call, Case
 
 
@@ -44,7 +44,7 @@ CASES = {
     "a long decode among short ones": replace(LLAMA, q_lens=(1, 1, 0, 4, 1, 1), k_lens=(3, 0, 50, 9000, 1, 17)),
     "a chunk on long rising keys": replace(LLAMA, q_lens=(37,), k_lens=(9001,), scores="rising"),
     "a chunk on long falling keys": replace(LLAMA, q_lens=(37,), k_lens=(9001,), scores="falling"),
-    "scores that fall too fast for one top": replace(
+    "scores that fall too fast for one row max": replace(
         LLAMA, q_lens=(300, 1), k_lens=(1500, 900), scores="falling", scale=2.0
     ),
     "huge falling scores": replace(LLAMA, q_lens=(300, 1), k_lens=(1500, 900), scores="falling", scale=40.0),
@@ -64,7 +64,43 @@ CASES = {
     "one head a group": replace(DEEPSEEK, q_lens=(1300, 0, 16, 17), k_lens=(1300, 0, 16, 17), scores="rising"),
     "128 heads a group": replace(MULTI_QUERY, q_lens=(1,) * 5, k_lens=(4500, 0, 1, 177, 2048)),
     "fp8 drafts and chunks": replace(FP8, q_lens=(64, 1, 65, 7, 0), k_lens=(4100, 5000, 300, 7, 9)),
+    "trees under a short window": replace(FP8, q_lens=(30, 12), k_lens=(700, 100), window_left=10),
+    "trees on long keys": replace(FP8, q_lens=(32, 64, 5), k_lens=(9000, 700, 20000)),
+    "48 heads a group": replace(LLAMA, group=48, kv_heads=1, q_lens=(1, 4, 5, 99), k_lens=(20000, 900, 3, 2000)),
+    "a chunk on keys that overflow L2": replace(LLAMA, group=8, kv_heads=1, q_lens=(120,), k_lens=(40000,)),
+    "gangs of four": replace(LLAMA, kv_heads=4, q_lens=(1, 200, 17, 5), k_lens=(3000, 2500, 129, 6000)),
+    "hundreds of tiny prompts": replace(DEEPSEEK, q_lens=HORDE, k_lens=HORDE),
 }
+
+# Tiles of every height beside one another, split and whole, for each way to read a cache.
+STEP = replace(LLAMA, q_lens=(1, 150, 0, 20, 1, 1, 40, 3), k_lens=(3000, 1200, 7, 20, 0, 97, 2100, 333), margins=(2, 3))
+OLDER_LAYOUT = {"k_layout": "x_packed", "v_layout": "transposed"}
+CACHES = {
+    "pages of 1": {"page_size": 1},
+    "pages of 1, head size 64": {"page_size": 1, "head_sizes": (64, 64)},
+    "pages of 3, head size 256": {"page_size": 3, "head_sizes": (256, 256)},
+    "head size 64": {"head_sizes": (64, 64)},
+    "older layout under a window": OLDER_LAYOUT | {"window_left": 700},
+    "older layout in fp8": OLDER_LAYOUT | {"fp8": torch.float8_e5m2, "window_left": 700, "head_sizes": (208, 208)},
+    "fp8 with a bias": {"fp8": torch.float8_e4m3fn, "k_scale": "each", "v_scale": "each", "alibi": "heads"},
+    "invariant": {"batch_invariant": True},
+    "invariant in fp8": {"batch_invariant": True, "fp8": torch.float8_e4m3fn, "v_scale": "one"},
+    **{f"head size {sizes[0]}": {"head_sizes": sizes} for sizes in RARER_HEAD_SIZES},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CACHES, ids=lambda name: name.replace(" ", "_"))
+def test_a_mixed_step_on_each_cache(device, name):
+    Call(replace(STEP, **CACHES[name]), device).check("cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_sizes", RARER_HEAD_SIZES, ids=str)
+def test_decodes_at_the_rarer_head_sizes(device, head_sizes):
+    fp8 = torch.float8_e4m3fn if head_sizes[0] % 32 else None
+    case = replace(LLAMA, q_form="single", q_lens=(1, 1), k_lens=(700, 5), head_sizes=head_sizes, fp8=fp8)
+    Call(case, device).check("cuda")
 
 
 @on_gpu_kernels

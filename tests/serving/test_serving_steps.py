@@ -229,7 +229,7 @@ def test_compile_kernels_leaves_nothing_to_build_and_changes_no_result(device, c
 
     loaders, options = [load], {"softcap": 30.0, "backend": "cuda" if HAS_GPU else "triton"}
     if HAS_GPU:
-        from attn_ops._backends.cuda.compiler import load_kernel
+        from attn_ops._backends.cuda.loader import load_kernel
 
         loaders.append(load_kernel)
     stored = torch.float8_e4m3fn if fp8 else DTYPE

@@ -16,6 +16,7 @@ HAS_GPU = torch.cuda.is_available()
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 TUNED_HEAD_SIZES = ((64, 64), (128, 128), (80, 80), (256, 256), (96, 96), (192, 128), (112, 112), (192, 192))
+RARER_HEAD_SIZES = tuple((dim, dim) for dim in (144, 160, 176, 208, 224, 240))
 OTHER_HEAD_SIZES = ((576, 512), (1, 1), (120, 120), (7, 33), (40, 8), (320, 320))
 
 

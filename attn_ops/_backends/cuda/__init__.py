@@ -2,44 +2,50 @@
 
 import torch
 
-from attn_ops._backends.cuda.configs import HEAD_SIZES, why_no_prefill_kernel
-from attn_ops._backends.cuda.launch import gpu_of, prepare
-from attn_ops._backends.cuda.layouts import has_short_steps, key_layout, value_layout
-from attn_ops._backends.cuda.plan import DECODE_ROWS
+from attn_ops._backends.cuda.kernels import decode, merge, prefill, write_cache
+from attn_ops._backends.cuda.launch import prepare
+from attn_ops._backends.cuda.layouts import has_short_strides, key_layout, value_layout
+from attn_ops._backends.cuda.plan import kernels_for, why_not
+from attn_ops._backends.gpu import gpu_of
 from attn_ops._backends.support import Support
-from attn_ops._problem import Problem
+from attn_ops._problem import Call, Merge, Problem
+
+HEAD_SIZES = {(192, 128), *((dim, dim) for dim in range(64, 257, 16))}
 
 
-def decline(p: Problem) -> str | None:
-    gpu = gpu_of(p.q.device.index)
-    if gpu.capability < (8, 0):
-        return f"it needs sm_80 or later, and the GPU is {gpu.arch}"
+def _too_old(call: Call) -> str | None:
+    major, minor = gpu_of(call.lead.device.index).capability
+    return f"it needs sm_80 or later, and the GPU is sm_{major}{minor}" if major < 8 else None
+
+
+def _decline(p: Problem) -> str | None:
+    if reason := _too_old(p):
+        return reason
     if p.q.dtype not in (torch.float16, torch.bfloat16):
         return f"it takes float16 and bfloat16, and q is {p.q.dtype}"
     if (p.dim, p.v_dim) not in HEAD_SIZES:
-        sizes = ", ".join(f"{dim}/{v_dim}" for dim, v_dim in sorted(HEAD_SIZES))
-        return f"it takes the head sizes (D/Dv) {sizes}, and these are {p.dim}/{p.v_dim}"
-    if not (has_short_steps(p.k) and has_short_steps(p.v)):
+        return f"it takes head sizes of 64 to 256 in steps of 16, or 192/128, and D/Dv is {p.dim}/{p.v_dim}"
+    if not (has_short_strides(p.k) and has_short_strides(p.v)):
         return "it needs less than 4 GiB from one key to the next"
     if p.op != "prefill" and p.k.numel():
         if not key_layout(p.k):
             return "k_cache must have contiguous rows, or be x-packed in chunks of 16 bytes, aligned to 16 bytes"
         if not value_layout(p.v):
             return "v_cache must have contiguous rows aligned to 16 bytes, or be transposed in aligned runs of 8 keys"
-    return None
+    reasons = [why_not(kernel, p, gpu_of(p.q.device.index)) for kernel in kernels_for(p)]
+    return reasons[0] if all(reasons) else None
 
 
-def slow_because(p: Problem) -> str | None:
-    """The decode kernel takes any number of queries, but passes over the keys again for each few."""
-    if p.batch_invariant:  # then the choice must not depend on the batch
-        many_rows = p.op == "prefill"
-    else:
-        may_hide_a_chunk = p.packed and p.draft_mask is None and (p.tokens - p.batch) * p.group > 64 * DECODE_ROWS
-        many_rows = may_hide_a_chunk or p.tokens * p.group > 2 * DECODE_ROWS * p.batch
-    return why_no_prefill_kernel(p, gpu_of(p.q.device.index)) if many_rows else None
+def _slow_because(p: Problem) -> str | None:
+    return why_not(prefill, p, gpu_of(p.q.device.index)) if decode.takes_many_passes(p) else None
 
 
-_FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
-_MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions", "draft_mask"}
-_FEATURES = {"scale", "sinks", "dropout_seed", "batch_invariant", "softcap", "alibi_slopes", *_FP8, *_MASKS}
-KERNELS = {"attention": Support(_FEATURES, prepare, decline, slow_because)}
+def _decline_merge(m: Merge) -> str | None:
+    return _too_old(m) or merge.decline(m)
+
+
+KERNELS = {
+    "attention": Support(decode.FEATURES | prefill.FEATURES, prepare, _decline, _slow_because),
+    "write_cache": Support(write_cache.FEATURES, write_cache.prepare, _too_old),
+    "merge": Support((), merge.prepare, _decline_merge),
+}

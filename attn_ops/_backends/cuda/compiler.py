@@ -1,57 +1,63 @@
-"""From csrc/ to a loaded kernel: NVRTC, with a cache on disk."""
+"""From a config to a kernel's image, with NVRTC. It needs no GPU."""
 
-import hashlib
-import io
-import os
-import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from cuda.core import Program, ProgramOptions
-from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
+from cuda.bindings import nvrtc
 
-from attn_ops._backends.cuda.configs import Build
-from attn_ops._backends.cuda.driver import load_function
+from attn_ops._backends.cuda.kernel import KernelConfig
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries csrc/ inside the package, and a checkout has it alongside.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+# Without contraction every kernel rounds as it is written, which `batch_invariant` rests on.
+OPTIONS = ("--std=c++20", "--fmad=false", "--ptxas-options=-v")
 
 
-def _program(build: Build, arch: str) -> tuple[str, ProgramOptions]:
-    definitions = "".join(
-        f"[[maybe_unused]] constexpr auto {name} = {value};\n" for name, value in build.constants().items()
-    )
-    code = f'#include "ptx/convert.cuh"\n{definitions}#include "{build.source}"\n'
-    # Without contraction, builds that differ in tile shape round alike, which `batch_invariant` rests on.
-    options = ProgramOptions(
-        name=Path(build.source).stem, arch=arch, std="c++20", fma=False, include_path=str(SOURCES), ptxas_options=["-v"]
-    )
-    return code, options
+class CompileError(RuntimeError):
+    pass
 
 
-def compile_kernel(build: Build, arch: str) -> tuple[bytes, str]:
-    """The cubin and the compiler's log. Needs no GPU."""
-    code, options = _program(build, arch)
-    log = io.StringIO()
-    return bytes(Program(code, "c++", options).compile("cubin", logs=log).code), log.getvalue()
-
-
-def cached_cubin(build: Build, arch: str) -> bytes:
-    code, options = _program(build, arch)
-    digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(SOURCES.rglob("*.cu*")))).digest()
-    key = make_program_cache_key(code=code, code_type="c++", options=options, target_type="cubin", extra_digest=digest)
-    cubin = None
-    try:
-        with FileStreamProgramCache(os.environ.get("ATTN_OPS_CACHE_DIR") or None) as store:
-            if (cubin := store.get(key)) is None:
-                cubin = store[key] = compile_kernel(build, arch)[0]
-    except OSError as error:
-        warnings.warn(f"attn_ops cannot cache kernels ({error.strerror}); set ATTN_OPS_CACHE_DIR", stacklevel=1)
-    return cubin or compile_kernel(build, arch)[0]
+def _checked(result: tuple) -> Any:
+    if result[0]:
+        raise RuntimeError(f"NVRTC returned {result[0].name}")
+    return result[-1]
 
 
 @cache
-def load_kernel(build: Build, name: str, device: int, arch: str) -> Any:
-    return load_function(cached_cubin(build, arch), name, device, build.shared_bytes)
+def version() -> tuple[int, int]:
+    return nvrtc.nvrtcVersion()[1:]
+
+
+def target_for(capability: tuple[int, int]) -> str:
+    """Machine code if this NVRTC knows the GPU. Otherwise PTX for the nearest older one, which the driver compiles."""
+    wanted = 10 * capability[0] + capability[1]
+    nearest = max(arch for arch in _checked(nvrtc.nvrtcGetSupportedArchs()) if arch <= wanted)
+    return f"compute_{nearest}" if nearest != wanted else "sm_90a" if wanted == 90 else f"sm_{wanted}"
+
+
+def _read(program: Any, get_size: Any, get: Any) -> bytes:
+    buffer = bytearray(_checked(get_size(program)))
+    _checked(get(program, buffer))
+    return bytes(buffer)
+
+
+def compile_source(source: str, target: str) -> tuple[bytes, str]:
+    """The cubin or PTX, and the compiler's log."""
+    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={target}", f"--include-path={SOURCES}")]
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"attn_ops.cu", 0, [], []))
+    try:
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        if failed:
+            raise CompileError(f"NVRTC could not compile a kernel for {target}:\n{log}")
+        if target.startswith("compute"):
+            return _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log
+        return _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def compile_kernel(config: KernelConfig, target: str) -> tuple[bytes, str]:
+    return compile_source(config.source(), target)

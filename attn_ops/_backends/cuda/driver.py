@@ -4,10 +4,14 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
+
+from attn_ops._backends.cuda.tensor_maps import TensorMap
+
+STRUCT_PADDING = bytes(64)  # the driver reads a struct up to its alignment
 
 
 def _checked(result: tuple) -> Any:
@@ -20,6 +24,12 @@ def _checked(result: tuple) -> Any:
 def primary_context(device: int) -> int:
     torch.cuda.init()
     return int(_checked(cu.cuDevicePrimaryCtxRetain(_checked(cu.cuDeviceGet(device)))))
+
+
+@cache
+def captures_pdl() -> bool:
+    """Whether a graph can capture a programmatic dependent launch."""
+    return _checked(cu.cuDriverGetVersion()) >= 12030
 
 
 def current_context() -> int:
@@ -35,18 +45,18 @@ def made_current(device: int) -> Iterator[None]:
         _checked(cu.cuCtxPopCurrent())
 
 
-def load_function(cubin: bytes, name: str, device: int, shared_bytes: int) -> Any:
+def load_function(image: bytes, name: str, device: int, shared_bytes: int) -> Any:
     with made_current(device):
-        function = _checked(cu.cuModuleGetFunction(_checked(cu.cuModuleLoadData(cubin)), name.encode()))
+        function = _checked(cu.cuModuleGetFunction(_checked(cu.cuModuleLoadData(image)), name.encode()))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(cu.cuFuncSetAttribute(function, limit, shared_bytes))
     return function
 
 
 def launcher(
-    function: Any, grid: tuple[int, int], threads: int, shared_bytes: int, early: bool
+    function: Any, grid: tuple[int, int], threads: int, shared_bytes: int, pdl: bool
 ) -> Callable[[int, bytes], None]:
-    """Takes a stream and the kernel's one struct. An `early` kernel may start while the one before it still runs."""
+    """Takes a stream and the kernel's one struct. With `pdl` it may start while the one before it still runs."""
 
     @lru_cache(maxsize=8)
     def config_for(stream: int) -> Any:
@@ -54,7 +64,7 @@ def launcher(
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.hStream = shared_bytes, stream
-        if early:
+        if pdl:
             attribute = cu.CUlaunchAttribute()
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
@@ -62,35 +72,36 @@ def launcher(
         return config
 
     def start(stream: int, params: bytes) -> None:
-        pointer = ctypes.c_char_p(params)
+        pointer = ctypes.c_char_p(params + STRUCT_PADDING)
         _checked(cu.cuLaunchKernelEx(config_for(stream), function, ctypes.addressof(pointer), 0))
 
     return start
 
 
-class TensorMapShape(NamedTuple):
-    """Innermost dimension first. Elements are 16-bit; strides are in bytes and leave out the innermost."""
+@cache
+def _encode_tiled() -> Any:
+    """Called directly: the bindings' wrapper has it write to memory that is aligned to 16 bytes, and it asks for 64."""
+    error, address, _ = cu.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)
+    pointer, number = ctypes.c_void_p, ctypes.c_uint32
+    return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(_checked((error, address)))
 
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
 
-
-@lru_cache(maxsize=4096)  # encoding takes 5 microseconds, and PyTorch's allocator keeps returning the same addresses
-def tensor_map(shape: TensorMapShape, address: int) -> bytes:
-    encoded = _checked(
-        cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            len(shape.box),
-            address,
-            [cu.cuuint64_t(size) for size in shape.sizes],
-            [cu.cuuint64_t(stride) for stride in shape.strides],
-            [cu.cuuint32_t(size) for size in shape.box],
-            [cu.cuuint32_t(1)] * len(shape.box),
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+@lru_cache(maxsize=4096)  # encoding takes microseconds, and PyTorch's allocator keeps returning the same addresses
+def encode(tensor_map: TensorMap, address: int) -> bytes:
+    room, rank = ctypes.create_string_buffer(128 + 64), len(tensor_map.box)
+    aligned = (ctypes.addressof(room) + 63) & -64
+    error = _encode_tiled()(
+        aligned,
+        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16.value,
+        rank,
+        address,
+        (ctypes.c_uint64 * rank)(*tensor_map.sizes),
+        (ctypes.c_uint64 * rank)(*tensor_map.strides),
+        (ctypes.c_uint32 * rank)(*tensor_map.box),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B.value,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B.value,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
     )
-    return ctypes.string_at(encoded.getPtr(), 128)
+    return _checked((cu.CUresult(error), ctypes.string_at(aligned, 128)))

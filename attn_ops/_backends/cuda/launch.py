@@ -1,41 +1,28 @@
-"""Runs a plan. This is the part of the backend that every call pays for."""
+"""Runs an attention call's plan. This is the part of the backend that every call pays for."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_ops._backends.cuda import driver, params
-from attn_ops._backends.cuda.compiler import load_kernel
-from attn_ops._backends.cuda.configs import Gpu
+from attn_ops._backends.cuda import driver
 from attn_ops._backends.cuda.layouts import has_aligned_rows
+from attn_ops._backends.cuda.loader import starter
 from attn_ops._backends.cuda.plan import make_plan
+from attn_ops._backends.cuda.problem import describe_layout, tensor_packer
+from attn_ops._backends.gpu import gpu_of
 from attn_ops._problem import Launch, Problem
+from attn_ops._torch_private import current_raw_stream
 
-STRUCT_PADDING = bytes(64)  # the driver reads a struct up to its alignment
-
-
-@cache
-def gpu_of(device: int) -> Gpu:
-    card: Any = torch.cuda.get_device_properties(device)
-    return Gpu(
-        (card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin, card.L2_cache_size
-    )
+NO_MAP = bytes(128)
 
 
 def _prepare_aligned(p: Problem) -> Launch:
     index = p.q.device.index
-    gpu = gpu_of(index)
-    steps, scratch_bytes = make_plan(p, gpu)
-    scratch_elements, pack_tensors = scratch_bytes // p.q.element_size(), params.tensor_packer(p)
-    layout, context = bytes(params.describe_layout(p)), driver.primary_context(index)
-    starts = []
-    for step in steps:
-        function = load_kernel(step.build, step.kernel, index, gpu.arch)
-        threads, shared_bytes = step.build.threads // step.shrink, step.build.shared_bytes // step.shrink
-        start = driver.launcher(function, step.grid, threads, shared_bytes, early=gpu.capability >= (9, 0))
-        starts.append((start, step.maps, layout + bytes(step.schedule) + STRUCT_PADDING))
+    launches, scratch_bytes = make_plan(p, gpu_of(index))
+    scratch_elements, pack_tensors = scratch_bytes // p.q.element_size(), tensor_packer(p)
+    layout, context = bytes(describe_layout(p)), driver.primary_context(index)
+    starts = [(starter(each, index), each.maps, layout + each.tail) for each in launches]
 
     def launch(p: Problem, out: Tensor, lse: Tensor | None) -> None:
         if driver.current_context() != context:  # another GPU is current, or the thread is new and has no context
@@ -45,10 +32,10 @@ def _prepare_aligned(p: Problem) -> Launch:
         tensors = pack_tensors(
             p, out.data_ptr(), 0 if lse is None else lse.data_ptr(), 0 if scratch is None else scratch.data_ptr()
         )
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        for start, shapes, fixed in starts:
-            maps = b"".join(map(driver.tensor_map, shapes, map(Tensor.data_ptr, (p.q, p.k, p.v)))) if shapes else b""
-            start(stream, maps + tensors + fixed)
+        stream = current_raw_stream(index)
+        for start, maps, fixed in starts:
+            encoded = [driver.encode(m, getattr(p, m.tensor).data_ptr()) if m else NO_MAP for m in maps]
+            start(stream, b"".join((*encoded, tensors, fixed)))
 
     return launch
 

@@ -10,15 +10,15 @@ CacheLayout = Literal["rows", "x-packed", "transposed"]
 
 
 def _aligned(t: Tensor, outer_dims: tuple[int, ...], alignment: int) -> bool:
-    steps = (t.stride(dim) * t.element_size() for dim in outer_dims if t.shape[dim] > 1)
-    return all(offset % alignment == 0 for offset in (t.data_ptr(), *steps))
+    strides = (t.stride(dim) * t.element_size() for dim in outer_dims if t.shape[dim] > 1)
+    return all(offset % alignment == 0 for offset in (t.data_ptr(), *strides))
 
 
 def has_aligned_rows(t: Tensor) -> bool:
     return t.stride(-1) == 1 and _aligned(t, tuple(range(t.ndim - 1)), 16)
 
 
-def has_short_steps(keys: Tensor) -> bool:
+def has_short_strides(keys: Tensor) -> bool:
     """Whether the strides from key to key, and within a key, fit the kernels' 32 bits."""
     inner = (0,) if keys.ndim == 3 else (1, 3)
     return all(keys.shape[dim] == 1 or keys.stride(dim) * keys.element_size() < 2**32 for dim in inner)

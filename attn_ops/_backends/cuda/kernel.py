@@ -1,0 +1,50 @@
+"""What every kernel's module gives: a config, which is compiled, and a launch of it."""
+
+from dataclasses import dataclass, fields
+from typing import ClassVar, NamedTuple
+
+from attn_ops._backends.cuda.tensor_maps import TensorMap
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelConfig:
+    """All that a kernel is compiled with, as a pure function of a signature and a GPU. It holds no length.
+
+    Each field is a constant of the source's `Config`, in capitals.
+    """
+
+    name: ClassVar[str]  # the source is csrc/NAME/NAME.cu, and the kernel attn_ops_NAME
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of dynamic shared memory."""
+        return 0
+
+    def source(self) -> str:
+        values = {f.name: getattr(self, f.name) for f in fields(self)} | {"shared_bytes": self.shared_bytes}
+        constants = "".join(
+            f"  static constexpr auto {name.upper()} = {str(value).lower().replace('torch.', 'Dtype::')};\n"
+            for name, value in values.items()
+        )
+        return f'#include "ptx/convert.cuh"\nstruct Config {{\n{constants}}};\n#include "{self.name}/{self.name}.cu"\n'
+
+
+class KernelLaunch(NamedTuple):
+    """A kernel's one struct is its tensor maps, then the call's addresses and layout, then `tail`."""
+
+    config: KernelConfig
+    grid: tuple[int, int]
+    threads: int
+    shared_bytes: int = 0
+    tail: bytes = b""
+    maps: tuple[TensorMap | None, ...] = ()  # None leaves room for one
+    entry: str | None = None  # a kernel of the config's source other than its main one
+
+    @property
+    def kernel(self) -> str:
+        return f"attn_ops_{self.entry or self.config.name}"
+
+
+class Plan(NamedTuple):
+    launches: list[KernelLaunch]
+    scratch_bytes: int = 0

@@ -1,0 +1,44 @@
+"""The combine kernel, which ends split-KV, and the layout of the scratch that it reads."""
+
+import ctypes
+from dataclasses import dataclass
+
+import torch
+
+from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch
+from attn_ops._backends.cuda.structs import struct
+from attn_ops._backends.experiments import overridden
+from attn_ops._backends.gpu import ceil_div
+from attn_ops._problem import Problem
+
+JOB_BYTES = 64
+MOST_SCRATCH_BYTES = 60 << 20
+
+CombineSchedule = struct("CombineSchedule", (ctypes.c_float, "unshift"), (ctypes.c_int32, "in_order"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CombineConfig(KernelConfig):
+    name = "combine"
+
+    element: torch.dtype
+    v_dim: int
+    threads: int
+    quads: int  # runs of 4 columns that a thread takes at once
+
+
+def partial_row_bytes(v_dim: int) -> int:
+    return 4 * v_dim + 32
+
+
+def first_row(p: Problem, jobs: int) -> int:
+    """Of the partial results, which follow the jobs."""
+    return ceil_div(jobs * JOB_BYTES, partial_row_bytes(p.v_dim))
+
+
+def launch(p: Problem, jobs: int, weight_shift: int, tall: bool = False, ctas_each: int = 1) -> KernelLaunch:
+    """`tall` tiles have too many rows to read with few threads, a few bytes at a time."""
+    config = CombineConfig(element=p.q.dtype, v_dim=p.v_dim, threads=512 if tall else 256, quads=2 if tall else 1)
+    config = overridden("combine", config)
+    schedule = CombineSchedule(2.0**-weight_shift, tall and p.batch_invariant)
+    return KernelLaunch(config, (jobs, ctas_each), config.threads, tail=bytes(schedule))

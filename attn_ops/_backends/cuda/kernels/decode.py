@@ -1,0 +1,135 @@
+"""The decode kernel: attention for few query rows, on sm_80 and later. It takes any number, in several passes."""
+
+from ctypes import c_int32
+from dataclasses import dataclass, replace
+
+import torch
+
+from attn_ops._backends.cuda import score_mod
+from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch, Plan
+from attn_ops._backends.cuda.kernels import combine
+from attn_ops._backends.cuda.layouts import key_layout, value_layout
+from attn_ops._backends.cuda.problem import FP8_FEATURES, MASK_FEATURES, sequences_of
+from attn_ops._backends.cuda.structs import Divisor, StreamK, divisor, stream_k, struct
+from attn_ops._backends.experiments import overridden
+from attn_ops._backends.gpu import Gpu, ceil_div
+from attn_ops._problem import Problem
+
+FEATURES = {"sinks", "batch_invariant", "dropout_seed", *score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
+
+STATIC_BYTES = 8192  # of shared memory, beside the stages
+INVARIANT_SPLIT_KEYS = 256  # the least, as in csrc/decode/schedule.cuh
+
+DecodeSchedule = struct(
+    "DecodeSchedule",
+    (StreamK, "stream_k"),
+    (Divisor, "pack tile_tokens head_tiles head_sets"),
+    (c_int32, "split_q_len split_passes max_splits"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeConfig(KernelConfig, score_mod.ScoreModFlags):
+    name = "decode"
+
+    element: torch.dtype
+    stored: torch.dtype
+    fp8: bool
+    dim: int
+    v_dim: int
+    k_packed: bool
+    v_transposed: bool
+    whole_blocks: bool  # no 16 keys straddle pages
+    draft: bool
+    invariant: bool
+    weight_shift: int
+    rows: int
+    invariant_splits: int = 32  # the most
+    team_warps: int = 4
+    teams: int = 2
+    stages: int = 2
+
+    @property
+    def shared_bytes(self) -> int:
+        k_bytes, v_bytes = (16 * 128 * ceil_div(dim * self.stored.itemsize, 128) for dim in (self.dim, self.v_dim))
+        if self.v_transposed:
+            v_bytes = 16 * 32 * ceil_div(self.v_dim, 32) * self.stored.itemsize
+        return self.team_warps * self.teams * self.stages * (k_bytes + v_bytes)
+
+
+def decline(p: Problem, gpu: Gpu) -> None:
+    """It has no limits beyond the backend's."""
+
+
+def most_rows(p: Problem) -> int:
+    """To a KV head, in one pass. 16 wider rows would not fit in registers."""
+    return 8 if p.v_dim > 128 else 16
+
+
+def takes_many_passes(p: Problem) -> bool:
+    if p.batch_invariant:  # then the answer must not depend on the batch
+        return p.op == "prefill"
+    may_hide_a_chunk = p.packed and (p.tokens - p.batch) * p.group > 1024
+    return may_hide_a_chunk or p.tokens * p.group > 32 * p.batch
+
+
+def make_config(p: Problem, gpu: Gpu) -> DecodeConfig:
+    fp8 = p.stored_dtype != p.q.dtype
+    config = DecodeConfig(
+        element=p.q.dtype,
+        stored=p.stored_dtype,
+        fp8=fp8,
+        dim=p.dim,
+        v_dim=p.v_dim,
+        k_packed=key_layout(p.k) == "x-packed",
+        v_transposed=value_layout(p.v) == "transposed",
+        whole_blocks=p.block_table is None or p.page_size % 16 == 0,
+        draft=p.draft_mask is not None,
+        invariant=p.batch_invariant,
+        weight_shift=11 if fp8 or p.q.dtype == torch.float16 else -4,
+        rows=8 if p.max_q_len * p.group <= 8 else most_rows(p),
+        **score_mod.flags(p, may_fold=False),
+    )
+    sizes = (config, replace(config, teams=1), replace(config, teams=1, team_warps=2))
+    return overridden("decode", next(size for size in sizes if size.shared_bytes + STATIC_BYTES <= gpu.shared_bytes))
+
+
+def plan(p: Problem, gpu: Gpu) -> Plan:
+    config, sequences = make_config(p, gpu), sequences_of(p)
+    head_tiles = ceil_div(p.group, config.rows)
+    pack, head_sets = ceil_div(p.group, head_tiles), p.kv_heads * head_tiles
+    tile_tokens = config.rows // pack
+    most_iterations = ceil_div(p.capacity, 16 * config.team_warps) * p.batch * ceil_div(p.max_q_len, tile_tokens)
+    # Opening the next sequence counts as an iteration.
+    ranges = min(max(1, gpu.sms * config.teams // head_sets), most_iterations + len(sequences) - 1)
+    teams = ranges * head_sets
+    cta_teams = 1 if teams <= gpu.sms else config.teams  # few teams spread out, one to an SM
+    threads, shared_bytes = 32 * config.team_warps * cta_teams, config.shared_bytes * cta_teams // config.teams
+    partial_rows, row_bytes = min(tile_tokens, p.max_q_len) * pack, combine.partial_row_bytes(p.v_dim)
+
+    split_q_len = min(max(16 // p.group, 1), p.max_q_len)
+    split_passes = ceil_div(split_q_len, tile_tokens)
+    max_splits = min(config.invariant_splits, ceil_div(p.capacity, INVARIANT_SPLIT_KEYS))
+    tiling = list(map(divisor, (pack, tile_tokens, head_tiles, head_sets)))
+
+    def launches(part: range, jobs: int, rows: int, ctas_each: int) -> Plan:
+        first_row = combine.first_row(p, jobs)
+        line = stream_k(part, threads, ranges, first_row, partial_rows)
+        schedule = DecodeSchedule(line, *tiling, split_q_len, split_passes, max_splits)
+        attend = KernelLaunch(config, (ceil_div(teams, cta_teams), 1), threads, shared_bytes, bytes(schedule))
+        return Plan(
+            [attend, combine.launch(p, jobs, config.weight_shift, ctas_each=ctas_each)], (first_row + rows) * row_bytes
+        )
+
+    if not p.batch_invariant:
+        return launches(sequences, teams, 2 * teams * partial_rows, 1)
+
+    # Each sequence has room for all the splits that it could have, so the batch runs in parts that bound the scratch.
+    jobs_each, job_rows = split_passes * head_sets, max_splits * partial_rows
+    at_once = max(1, combine.MOST_SCRATCH_BYTES // (jobs_each * (job_rows * row_bytes + combine.JOB_BYTES)))
+    plans = []
+    for first in range(0, len(sequences), at_once):
+        part = sequences[first : first + at_once]
+        jobs = len(part) * jobs_each
+        plans.append(launches(part, jobs, jobs * job_rows, min(8, ceil_div(2 * gpu.sms, jobs))))
+    return Plan([launch for each in plans for launch in each.launches], plans[0].scratch_bytes)

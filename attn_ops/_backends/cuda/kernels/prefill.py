@@ -1,0 +1,234 @@
+"""The prefill kernel: attention on Hopper's tensor cores, for any mix of sequences."""
+
+from ctypes import c_int32
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from math import gcd
+from typing import Any
+
+import torch
+
+from attn_ops._backends.cuda import score_mod
+from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch, Plan
+from attn_ops._backends.cuda.kernels import combine
+from attn_ops._backends.cuda.layouts import key_layout, value_layout
+from attn_ops._backends.cuda.problem import FP8_FEATURES, MASK_FEATURES, sequences_of
+from attn_ops._backends.cuda.structs import Divisor, StreamK, divisor, stream_k, struct
+from attn_ops._backends.cuda.tensor_maps import key_map, page_octets, query_map
+from attn_ops._backends.experiments import overridden
+from attn_ops._backends.gpu import Gpu, ceil_div
+from attn_ops._problem import Problem
+
+FEATURES = {"sinks", "batch_invariant", "dropout_seed", *score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
+
+SURVEY_THREADS = 320  # as in csrc/prefill/shared.cuh
+KEYS_WORTH_SPLITTING = 2048
+SHORT_SEQUENCE_KEYS = 32
+
+Tiling = struct("Tiling", (Divisor, "pack tile_tokens head_tiles head_sets"))
+Gangs = struct("Gangs", (StreamK, "stream_k"), (c_int32, "bits"))
+Costs = struct("Costs", (c_int32, "tile"), (c_int32 * 3, "weights margins"), (c_int32, "from_dram empty min_range"))
+PrefillSchedule = struct(
+    "PrefillSchedule",
+    (Tiling * 2, "tilings"),
+    (c_int32, "short_q_len k_page_octets v_page_octets keys_in_l2 order"),
+    (Gangs * 2, "gangs"),
+    (c_int32, "gang_choices"),
+    (Costs, "costs"),
+)
+
+
+class Order(IntEnum):
+    STREAM_K, FIXED, COUNTER = range(3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefillConfig(KernelConfig, score_mod.ScoreModFlags):
+    name = "prefill"
+
+    element: torch.dtype
+    stored: torch.dtype
+    fp8: bool
+    dim: int
+    v_dim: int
+    k_packed: bool
+    v_transposed: bool
+    draft: bool
+    weight_shift: int
+    gather: bool  # keys come by cp.async, and not by TMA
+    whole_tiles: bool  # it also has the orders that split no tile
+    invariant: bool  # splits follow from a sequence alone
+    invariant_splits: int = 32  # the most that a sequence has, for each set of heads
+    invariant_rows: int = 0  # the most that a tile's later splits have between them
+    block_keys: int = 128
+    copy_keys: int = 8  # keys in one copy: no more than a page
+    warpgroups: int = 2
+    stages: int = 2
+    q_stages: int = 2
+    interleaved: bool = False
+    evict_first: bool = True
+    fence: bool = True
+
+    @property
+    def tile_rows(self) -> int:
+        return 64 * self.warpgroups
+
+    @property
+    def shared_bytes(self) -> int:
+        k_panels, v_panels = ceil_div(self.dim, 64), ceil_div(self.v_dim, 64)
+        blocks = self.stages + self.fp8  # the two stages of fp8 as it lands take the room of one
+        rows = blocks * self.block_keys * (k_panels + v_panels) + self.q_stages * self.tile_rows * k_panels
+        return 128 * rows + 2048 * self.warpgroups + 2048  # operands, the warps' staging, the queue and barriers
+
+
+@dataclass(frozen=True)
+class BlockCosts:
+    """For stream-K, in quarters of the time that a full tile takes over one block."""
+
+    tile: float = 3
+    light: int = 3  # a block with one warpgroup busy
+    full: int = 4
+    from_dram: int = 6
+    light_margin: float = 1.5
+    full_margin: float = 6
+    empty: float = 1
+    min_range: float = 3
+
+
+def decline(p: Problem, gpu: Gpu) -> str | None:
+    return None if gpu.capability == (9, 0) else "its kernel for many queries needs a Hopper GPU"
+
+
+def _gathers(p: Problem) -> bool:
+    if p.op == "prefill":  # its keys are copied if they are not rows. TMA would bring a whole block for a few keys.
+        return p.packed and not p.batch_invariant and p.batch > 256 and p.capacity < SHORT_SEQUENCE_KEYS * p.batch
+    rows = p.stored_dtype == p.q.dtype and key_layout(p.k) == value_layout(p.v) == "rows"
+    return not rows or (p.block_table is not None and p.page_size % 8 != 0)
+
+
+def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
+    """The fastest on an H100. Where the softmax takes longer than the products, a third warpgroup fills the gaps."""
+    if gather:
+        return {"block_keys": 96 if p.dim <= 128 else 48}
+    if p.dim == 64:
+        return {"warpgroups": 3}
+    if p.dim <= 128 and p.softcap:
+        return {"warpgroups": 3, "block_keys": 64}
+    return {"block_keys": 128 if p.v_dim <= 128 else 96 if p.v_dim <= 192 else 64}
+
+
+def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
+    fp8, gather, cached = p.stored_dtype != p.q.dtype, _gathers(p), p.op != "prefill"
+    config = PrefillConfig(
+        element=p.q.dtype,
+        stored=p.stored_dtype,
+        fp8=fp8,
+        dim=p.dim,
+        v_dim=p.v_dim,
+        k_packed=key_layout(p.k) == "x-packed",
+        v_transposed=value_layout(p.v) == "transposed",
+        draft=p.draft_mask is not None,
+        weight_shift=8 if fp8 or p.q.dtype == torch.float16 else -20,
+        gather=gather,
+        whole_tiles=not (cached or gather),
+        invariant=p.batch_invariant and cached,
+        **_tile_shape(p, gather),
+        **score_mod.flags(p, may_fold=True),
+    )
+    if config.invariant:
+        room = combine.MOST_SCRATCH_BYTES // (gpu.sms * combine.partial_row_bytes(p.v_dim))
+        config = replace(config, invariant_rows=room - config.tile_rows)
+    if not gather and p.block_table is None:
+        config = replace(config, copy_keys=config.block_keys)
+    elif not gather:
+        several_whole_panels = p.dim > 64 and p.dim % 64 == p.v_dim % 64 == 0
+        interleaved = several_whole_panels and all(map(page_octets, (p.k, p.v)))
+        config = replace(config, copy_keys=gcd(config.block_keys, p.page_size), interleaved=interleaved)
+    depths = ((4, 2), (3, 2), (3, 1), (2, 2), (2, 1)) if gather and not fp8 else ((4, 2), (2, 2), (2, 1))
+    sizes = (replace(config, stages=stages, q_stages=q_stages) for stages, q_stages in depths)
+    return overridden("prefill", next(size for size in sizes if size.shared_bytes <= gpu.shared_bytes))
+
+
+def _packs(p: Problem, tile_rows: int) -> tuple[int, int, int]:
+    """Heads of a GQA group to put in one tile for few queries, the same for many, and how many queries are few."""
+    packs = [pack for pack in range(min(p.group, tile_rows), 0, -1) if p.group % pack == 0]
+    fullest = next(pack for pack in packs if tile_rows % pack <= tile_rows // 16)
+
+    def tiles(pack: int, q_len: int) -> int:
+        return ceil_div(q_len, tile_rows // pack) * (p.group // pack)
+
+    few = range(1, tile_rows * (packs[0] != fullest))
+    return packs[0], fullest, max((n for n in few if tiles(packs[0], n) < tiles(fullest, n)), default=0)
+
+
+def _order(p: Problem, gpu: Gpu, config: PrefillConfig, fewest_tiles: int, most_tiles: int) -> Order:
+    """Whole tiles spare the combine kernel, where the shapes alone show that no tile is far longer than the rest."""
+    alike = not p.packed or (p.capacity <= p.tokens and most_tiles <= 3 * fewest_tiles)
+    plenty = p.capacity < KEYS_WORTH_SPLITTING or (alike and fewest_tiles >= 3 * gpu.sms)
+    if not (config.whole_tiles and (plenty or p.batch_invariant)):
+        return Order.STREAM_K
+    # Two rounds balance as well without the counter, which takes a launch to clear.
+    return Order.COUNTER if most_tiles > 2 * gpu.sms else Order.FIXED
+
+
+def _costs(config: PrefillConfig) -> Any:
+    costs, block = overridden("costs", BlockCosts()), config.block_keys // 4
+    weights = (costs.light, costs.full if config.warpgroups == 2 else costs.light, costs.full)
+    margins = tuple(int(block * margin) for margin in (costs.light_margin, costs.full_margin, costs.full_margin))
+    return Costs(
+        int(block * costs.tile),
+        weights,
+        margins,
+        costs.from_dram,
+        int(block * costs.empty),
+        int(block * costs.min_range),
+    )
+
+
+def plan(p: Problem, gpu: Gpu) -> Plan:
+    config = make_config(p, gpu)
+    *packs, short_q_len = _packs(p, config.tile_rows)
+    tilings = [(pack, config.tile_rows // pack, p.group // pack, p.heads // pack) for pack in packs]
+    _, tile_tokens, _, head_sets = tilings[p.max_q_len > short_q_len]
+    fewest_tiles = ceil_div(p.max_q_len, tile_tokens) * head_sets * (1 if p.packed else p.batch)
+    most_tiles = (
+        fewest_tiles + p.packed * (min(p.batch, p.tokens) - 1) * head_sets
+    )  # each sequence may end in a partial one
+    order = _order(p, gpu, config, fewest_tiles, most_tiles)
+    schedule = PrefillSchedule(
+        tilings=tuple(Tiling(*map(divisor, tiling)) for tiling in tilings),
+        short_q_len=short_q_len,
+        k_page_octets=page_octets(p.k),
+        v_page_octets=page_octets(p.v),
+        keys_in_l2=gpu.l2_bytes // 3 // (p.stored_dtype.itemsize * (p.dim + p.v_dim)),
+        order=order,
+    )
+    q_maps = [query_map(p, pack, tokens) for pack, tokens, _, _ in tilings]
+    k_maps = [None if config.gather else key_map(p, name, config.copy_keys, config.interleaved) for name in "kv"]
+    maps = (q_maps[0] if short_q_len else None, q_maps[1], *k_maps)
+
+    def attend(ctas: int) -> KernelLaunch:
+        return KernelLaunch(
+            config, (ctas, 1), 128 * (1 + config.warpgroups), config.shared_bytes, bytes(schedule), maps
+        )
+
+    if order == Order.FIXED:
+        return Plan([attend(min(gpu.sms, most_tiles))])
+    if order == Order.COUNTER:
+        return Plan([KernelLaunch(config, (1, 1), 1, entry="clear_counter"), attend(gpu.sms)], 4)
+
+    rows = min(config.tile_rows, p.max_q_len * p.group)
+    later_rows = min(config.invariant_rows, (config.invariant_splits - 1) * rows)
+    partial_rows, partials = (config.tile_rows + later_rows, 1) if config.invariant else (rows, 2)
+    first_row = combine.first_row(p, gpu.sms)
+    # A gang as wide as this never has an idle member. A wider one may pay where a lone KV head's keys overflow L2.
+    widths = [gcd(p.kv_heads, 4)]
+    widths += [4] * (widths == [1] and p.capacity > schedule.keys_in_l2 and p.max_q_len * p.group > config.tile_rows)
+    for choice, width in enumerate(widths):
+        line = stream_k(sequences_of(p), SURVEY_THREADS, gpu.sms // width, first_row, partial_rows)
+        schedule.gangs[choice] = Gangs(line, width.bit_length() - 1)
+    schedule.gang_choices, schedule.costs = len(widths), _costs(config)
+    finish = combine.launch(p, gpu.sms, config.weight_shift, tall=True, ctas_each=2 if rows > 32 else 1)
+    return Plan(
+        [attend(gpu.sms), finish], (first_row + partials * gpu.sms * partial_rows) * combine.partial_row_bytes(p.v_dim)
+    )

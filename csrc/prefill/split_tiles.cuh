@@ -1,0 +1,174 @@
+// Stream-K for the prefill kernel. This is one thread's arithmetic, which the tests also run on the CPU.
+//
+// A sequence's tiles are taken in bands of up to 4 along its tokens, and in a band head set after head set. Each gang's
+// worth of them is a unit, and has one stretch of the line. A range that ends inside a unit splits its tiles' keys.
+#pragma once
+#include "prefill/tile.cuh"
+
+constexpr int BAND_TILES = 4, KEYS_PER_COUNT = 4, BLOCK_COUNT = BLOCK_KEYS / KEYS_PER_COUNT;
+static_assert(BAND_TILES == KEYS_PER_COUNT, "a band then sees `tile_tokens` more counts than the one before it");
+
+// What a sequence costs. The keys of its bands rise evenly from `first_keys` until they reach `most_keys`, which is
+// true of causal masks and sliding windows. For other masks the balance is rougher, and the result the same.
+struct PrefillWork {
+  Sequence sequence;
+  int token_tiles, head_sets, gang_bits;
+  int first_keys, rise, rising_bands, most_keys;  // in counts
+  int opening, weight, margin;
+  i64 total;
+
+  INLINE int bands() const { return ceil_div<u32>(token_tiles, BAND_TILES); }
+  INLINE int height(int band) const { return min(token_tiles - band * BAND_TILES, BAND_TILES); }
+  INLINE int units(int height) const { return (u32(height) * head_sets + (1 << gang_bits) - 1) >> gang_bits; }
+  INLINE int unit_cost(int band) const {
+    return opening + weight * (band < rising_bands ? first_keys + rise * band : most_keys);
+  }
+  INLINE i64 cost_before(int band) const {
+    if (!band) return 0;
+    int rising = min(band, rising_bands);
+    i64 keys = i64(rising) * (2 * first_keys + rise * (rising - 1)) / 2 + i64(band - rising) * most_keys;
+    return (i64(band) * opening + weight * keys) * units(BAND_TILES);
+  }
+};
+
+INLINE PrefillWork read_work(const Problem& p, const PrefillSchedule& schedule, int gang_bits, int seq) {
+  const Costs& costs = schedule.costs;
+  PrefillWork work = {read_sequence(p, seq)};
+  const Sequence& sequence = work.sequence;
+  int q_len = sequence.queries.size();
+  work.total = is_padding(p, seq) ? 0 : costs.empty;
+  if (!q_len) return work;
+
+  const Tiling& tiling = schedule.tilings[schedule.tiling_of(sequence.queries)];
+  int tile_tokens = tiling.tile_tokens.value, busy = (min(q_len, tile_tokens) * tiling.pack.value - 1) >> 6;
+  work.token_tiles = token_tiles(tiling, sequence.queries), work.head_sets = tiling.head_sets.value;
+  work.gang_bits = gang_bits, work.opening = costs.tile;
+  work.weight = costs.weights[busy], work.margin = costs.margins[busy];
+
+  auto keys_of_first = [&](int queries) {
+    Range reach = seen_by_any<Config>(sequence, {0, queries});
+    return reach.first < reach.end ? u32(reach.end - first_key_to_copy(p, reach.first)) : 1;
+  };
+  u32 keys = keys_of_first(q_len);
+  if (work.token_tiles == 1) {
+    work.most_keys = ceil_div<u32>(keys, BLOCK_KEYS) * BLOCK_COUNT;
+    work.total = i64(work.units(1)) * work.unit_cost(0);
+    return work;
+  }
+
+  if (keys > schedule.keys_in_l2 && gang_bits == 0) work.weight = costs.from_dram;
+  const Range& window = sequence.keys.window;
+  u32 most = min(keys, min(u32(window.end) - window.first, u32(FAR)) + tile_tokens + BLOCK_KEYS / 2);
+  u32 typical = keys_of_first(min(q_len, (work.height(0) + 1) * tile_tokens / 2)) + BLOCK_KEYS / 2;  // of band 0
+  work.most_keys = ceil_div<u32>(most, BLOCK_KEYS) * BLOCK_COUNT, work.rise = tile_tokens;
+  work.first_keys = clamp<int>(typical / KEYS_PER_COUNT, BLOCK_COUNT, work.most_keys);
+  work.rising_bands = tiling.tile_tokens.divide(work.most_keys - work.first_keys + tile_tokens - 1);
+  int last = work.bands() - 1;
+  work.total = work.cost_before(last) + i64(work.units(work.height(last))) * work.unit_cost(last);
+  return work;
+}
+
+INLINE i64 range_size(const PrefillSchedule& schedule, const Gangs& gangs, i64 total) {
+  return max(gangs.stream_k.range_size(max(total, 1ll)), i64(schedule.costs.min_range));
+}
+
+// One CTA's way along its gang's range. `Queue` has `Tile& next()` and `push()`.
+template <class Queue> struct RangeWalk {
+  const Problem& p;
+  const PrefillSchedule& schedule;
+  const Gangs& gangs;
+  int cta;
+  i64 size;
+  PrefillWork& work;  // of the sequence at hand
+  Queue& queue;
+
+  INLINE int range() const { return cta >> gangs.bits; }
+  INLINE int member() const { return cta & ((1 << gangs.bits) - 1); }
+
+  // `start` is where sequence `seq` begins, counted from where the range does. `work` is already its own.
+  INLINE void run(int seq, i64 start) {
+    while (true) {
+      i64 end = start + work.total;
+      if (end > 0 && work.token_tiles) take_sequence(seq, start);
+      start = end;
+      if (start >= size || ++seq >= gangs.stream_k.sequences.end) return;
+      work = read_work(p, schedule, gangs.bits, seq);
+    }
+  }
+
+  INLINE void take_sequence(int seq, i64 start) {
+    int band = 0, unit = 0;
+    if (start < 0) {
+    NO_UNROLL for (int past = work.bands(); past - band > 1;) {
+        int middle = (band + past) / 2;
+        if (start + work.cost_before(middle) <= 0) band = middle;
+        else past = middle;
+      }
+      start += work.cost_before(band);
+      unit = __fdividef(-start, work.unit_cost(band)) * 0.99999f;  // too few is safe: the loop passes over the rest
+      start += i64(unit) * work.unit_cost(band);
+    }
+    NO_UNROLL for (;; ++unit) {
+      if (unit == work.units(work.height(band))) unit = 0, ++band;
+      if (band == work.bands()) return;
+      // A range may end at any point in (low, high]. Ends outside count as the unit's own.
+      int cost = work.unit_cost(band), low = work.opening + work.margin, high = cost - work.margin;
+      if (high < low) low = high = cost / 2;
+      if (start + low >= size) return;
+      if (start + high >= 0) take_unit(seq, band, unit, -start, low, high);
+      start += cost;
+    }
+  }
+
+  // The range begins `begin` into the unit.
+  INLINE void take_unit(int seq, int band, int unit, i64 begin, int low, int high) {
+    u32 index = (unit << gangs.bits) + member(), height = work.height(band);
+    u32 head_set = height == 3 ? index / 3 : index >> height / 2, along = index - head_set * height;
+    if (head_set >= work.head_sets) return;
+    if (head_set % 2) along = height - 1 - along;  // so that no member always has the band's longest tile
+    int tiles_after = work.token_tiles - 1 - band * BAND_TILES - along;
+    auto describe = [&]() -> Tile& {
+      describe_tile(p, schedule, seq, work.sequence, head_set, tiles_after, queue.next());
+      return queue.next();
+    };
+
+    bool opens = begin <= low, closes = begin + size > high;
+    auto block_at = [&](int point) { return max((u32(point - work.opening) / work.weight + BLOCK_COUNT / 2) / BLOCK_COUNT, 1u); };
+    Range blocks = {opens ? 0 : int(block_at(begin)), closes ? FAR : int(block_at(begin + size))};
+    u32 short_size = min(size, i64(0x7fffffff));
+    int earlier = opens ? 0 : ceil_div<u32>(begin - low, short_size);
+    if constexpr (Config::INVARIANT) return take_invariant_splits(describe, blocks, earlier);
+
+    Tile& tile = describe();
+    if (!opens || !closes) {
+      tile.keep_blocks(blocks.first, blocks.end);
+      tile.partial_row = gangs.stream_k.row_of_partial(member(), range(), opens);
+    }
+    queue.push();
+    if (opens) return;
+    int later = closes ? 0 : u32(high - begin) / short_size;
+    jobs(p)[cta] = gangs.stream_k.job(tile.rows, tile.pack, member(), range(), earlier, later);
+  }
+
+  // The splits follow from the sequence alone, and a range takes those that begin in it. They are added up in order: by
+  // the CTA that opens the tile as far as it gets, and by the combine kernel from there. So the bits never vary. That
+  // CTA's room in scratch has a tile's rows for its own total, and then the rows of each later split.
+  INLINE void take_invariant_splits(auto describe, Range blocks, int earlier) {
+    const StreamK& stream_k = gangs.stream_k;
+    const Tile& whole = describe();
+    u32 rows = whole.rows.tokens * whole.pack.value, room = stream_k.first_row + (cta - (earlier << gangs.bits)) * stream_k.partial_rows;
+    u32 most = min(1 + Config::INVARIANT_ROWS / rows, ceil_div<u32>(Config::INVARIANT_SPLITS, work.token_tiles));
+    u32 each = max(ceil_div<u32>(whole.blocks, most), max(rows / 16, 2u)), splits = ceil_div<u32>(whole.blocks, each);
+    u32 first = ceil_div<u32>(blocks.first, each), end = min(ceil_div<u32>(blocks.end, each), splits);
+    auto row_of = [&](u32 split) { return int(room + TILE_ROWS + (split - 1) * rows); };
+    if (!earlier && end < splits)
+      jobs(p)[cta] = {whole.rows, whole.pack, int(1 + splits - end), int(room), row_of(end), int(rows), 0, 1};
+    NO_UNROLL for (u32 split = first; split < end; ++split) {
+      Tile& tile = describe();
+      tile.keep_blocks(split * each, (split + 1) * each);
+      if (earlier) tile.partial_row = row_of(split);
+      else tile.earlier_row = split ? room : 0, tile.partial_row = split + 1 < splits ? room : 0;
+      queue.push();
+    }
+  }
+};

@@ -1,0 +1,60 @@
+"""Which CUDA kernels a call launches on each architecture, and within what limits. No GPU is needed."""
+
+from itertools import product
+
+import pytest
+import torch
+
+pytest.importorskip("cuda.bindings", reason="CPU-only PyTorch comes without NVRTC")
+
+from support.plans import GPUS, paged_call, prefill_call
+
+from attn_ops._backends.cuda import HEAD_SIZES, compiler
+from attn_ops._backends.cuda.plan import make_plan
+
+SPLIT, DECODE = ["prefill", "combine"], ["decode", "combine"]
+ON_HOPPER = {
+    "one query each": (paged_call((64, 1)), DECODE),
+    "16 rows to a KV head": (paged_call((64, 4)), DECODE),
+    "17 rows to a KV head": (paged_call((64, 1), heads=17, kv_heads=1), SPLIT),
+    "a packed step": (paged_call(), SPLIT),
+    "an fp8 chunk on small pages": (paged_call(stored=torch.float8_e4m3fn, page_size=1), SPLIT),
+    "one invariant query": (paged_call((1, 1), batch_invariant=True), SPLIT),
+    "a short prompt": (prefill_call((1, 512)), ["prefill"]),
+    "long prompts": (prefill_call((4, 4096)), ["clear_counter", "prefill"]),
+    "few queries on many keys": (prefill_call((1, 40), (1, 65536)), SPLIT),
+    "thousands of tiny prompts": (prefill_call((65536,), batch=16384), SPLIT),
+}
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_each_call_gets_its_kernels(gpu):
+    for name, (call, on_hopper) in ON_HOPPER.items():
+        kernels = [launch.kernel.removeprefix("attn_ops_") for launch in make_plan(call, GPUS[gpu]).launches]
+        assert kernels == (on_hopper if gpu.startswith("H100") else DECODE), name
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_every_plan_fits_the_gpu_and_64_mib(name):
+    gpu, forms = GPUS[name], ((1, 1), (300, 1), (300, 5), (8192,))
+    caches = ({}, {"page_size": 1}, {"stored": torch.float8_e5m2, "older_layout": True})
+    for (dim, v_dim), queries, cache, invariant in product(HEAD_SIZES, forms, caches, (False, True)):
+        call = paged_call(queries, 300, 2**17, dim=dim, v_dim=v_dim, batch_invariant=invariant, **cache)
+        launches, scratch_bytes = make_plan(call, gpu)
+        assert 0 < scratch_bytes < 64 << 20
+        for launch in launches:
+            assert launch.shared_bytes <= launch.config.shared_bytes <= gpu.shared_bytes
+            assert launch.threads <= 1024 and min(launch.grid) >= 1
+
+
+@pytest.mark.parametrize(("capability", "target"), [((8, 6), "sm_86"), ((9, 0), "sm_90a"), ((9, 7), "compute_90")])
+def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(capability, target):
+    assert compiler.target_for(capability) == target
+
+
+def test_a_config_can_be_overridden(monkeypatch):
+    monkeypatch.setenv("ATTN_OPS_CONFIG", "prefill.block_keys=64")
+    assert "BLOCK_KEYS = 64;" in make_plan(paged_call(), GPUS["H100"]).launches[0].config.source()
+    monkeypatch.setenv("ATTN_OPS_CONFIG", "prefill.keys=64")
+    with pytest.raises(ValueError, match="block_keys"):
+        make_plan(paged_call(), GPUS["H100"])
