@@ -83,10 +83,75 @@ def test_graphs_match_eager_and_their_padding_writes_nothing(device):
         assert_same(result, expected)
 
 
+def test_packed_steps_are_padded_to_the_next_token_count(device):
+    twins, calls = Twins(device, [1, 15, 16, 31, 70, 5]), []
+
+    def counted(step, x):
+        calls.append((len(step.seq_lens), len(x)))
+        return twins.eager(step, x)
+
+    def made_after_the_step(step, x):
+        nonlocal graphs
+        graphs = DecodeGraphs(counted, twins.cache, [x], batch_sizes=[4], token_counts=[40, 1, 4])
+        calls.clear()
+        return graphs(step, x)
+
+    graphs = None
+    twins.check(made_after_the_step, {twins.sequences[4]: 9})
+    # Each padded step follows one that used the rows and sequences that are now padding.
+    for counts in ([20, 1, 1, 5, 1, 12], [3, 3], [2, 1, 1], [2], [1, 1, 1], [3], [1, 40], [1, 30], [1] * 6, [2]):
+        twins.check(graphs, dict(zip(twins.sequences, counts, strict=False)))
+    padded = [(6, 40), (6, 40), (6, 40), (3, 4), (3, 4), (4, 4), (3, 4), (2, 41), (6, 40), (6, 6), (3, 4)]
+    assert calls == ([(2, 41), (6, 6)] if HAS_GPU else padded)
+
+
+def test_a_tree_draft_replays_and_its_accepted_path_equals_plain_decoding(device):
+    twins = Twins(device, [14, 30])
+    first, second = twins.sequences
+    tree = torch.tensor([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]], dtype=torch.bool, device=device)
+    x, paths = inputs(8, device), {first: [0, 2, 3], second: [0, 1]}
+
+    def draft(step, x, mask):
+        return twins.eager(step, x, draft_mask=mask)
+
+    graphs = DecodeGraphs(draft, twins.cache, [x, tree], token_counts=[12])
+    result = graphs(twins.cache.extend({first: 4, second: 4}), x, tree.repeat(2, 1))
+    twins.cache.accept(paths)
+    rows = [0, 2, 3, 4, 5]
+    assert_same(result[rows], model(twins.reference.layers, twins.reference.extend({first: 3, second: 2}), x[rows]))
+    x, counts = inputs(2, device), {first: 1, second: 1}
+    assert_same(*(model(cache.layers, cache.extend(counts), x) for cache in (twins.cache, twins.reference)))
+
+
+def test_windowed_and_full_layers_share_a_captured_step(device):
+    def mixed(caches, steps, x):
+        return model(caches[1].layers, steps[1], model(caches[0].layers, steps[0], x, window_left=9))
+
+    caches = new_cache(device, layers=1, window_left=9, pages=5), new_cache(device, layers=1)
+    references = new_cache(device, layers=1), new_cache(device, layers=1)
+    graphs = DecodeGraphs(partial(mixed, caches), caches, [inputs(1, device)], batch_sizes=[3], token_counts=[16])
+    for cache in (*caches, *references):
+        first, second = cache.add(), cache.add()
+    for counts in [{first: 11, second: 1}, {second: 1, first: 1}, {second: 7}, {first: 1}] * 8:
+        x = inputs(sum(counts.values()), device)
+        result = graphs(tuple(cache.extend(counts) for cache in caches), x)
+        assert_same(result, mixed(references, [cache.extend(counts) for cache in references], x))
+
+    steps = caches[0].extend({first: 1}), caches[1].extend({first: 1, second: 1})
+    with pytest.raises(ValueError, match="must all have the same"):
+        graphs(steps, x)
+    with pytest.raises(ValueError, match="last extend"):
+        graphs(steps[::-1], x)
+    with pytest.raises(TypeError, match="1 steps were given, but there are 2 caches"):
+        graphs(steps[0], x)
+
+
 @pytest.mark.parametrize(
     "prepare",
     [
-        lambda twins: DecodeGraphs(twins.eager, twins.cache, [inputs(1, twins.device)], batch_sizes=[1, 6]),
+        lambda twins: DecodeGraphs(
+            twins.eager, twins.cache, [inputs(1, twins.device)], batch_sizes=[1, 6], token_counts=[9]
+        ),
         lambda twins: compile_kernels(twins.cache, heads=HEADS, progress=False),
     ],
     ids=["DecodeGraphs", "compile_kernels"],
@@ -104,8 +169,9 @@ def test_preparing_leaves_live_pages_and_a_pending_step_alone(device, prepare):
     twins.decode(prepare_and_run)
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.each_torch)])
-def test_padding_writes_no_page_of_a_second_cache(device, compiled):
+@pytest.mark.each_torch
+@pytest.mark.parametrize("compiler", [None, "inductor", "aot_eager"])
+def test_padding_writes_no_page_of_a_second_cache(device, compiler):
     """Its slots come as an input, beside tokens for which -1 would be an error."""
     cache, rows = new_cache(device, layers=1), inputs(9, device)[:, :1]
     other = torch.ones(2, 2, 16, 1, HEAD_SIZE, dtype=DTYPE, device=device)
@@ -119,7 +185,7 @@ def test_padding_writes_no_page_of_a_second_cache(device, compiled):
 
     torch.compiler.reset()
     counters.clear()
-    function = torch.compile(function, fullgraph=True) if compiled else function
+    function = torch.compile(function, fullgraph=True, backend=compiler) if compiler else function
     graphs = DecodeGraphs(function, cache, [torch.zeros(1, dtype=torch.int64)] * 2, batch_sizes=[4])
     assert torch.equal(other, expected)
     for tokens, slots in (([1], [5]), ([2, 3, 4, 5], [6, 7, 8, 9]), ([6, 7], [8, 20]), ([8], [0])):
@@ -127,7 +193,7 @@ def test_padding_writes_no_page_of_a_second_cache(device, compiled):
         graphs(step, *torch.tensor([tokens, slots], device=device))
         expected.flatten(1, 2)[:, slots] = rows[tokens]
         assert torch.equal(other, expected)
-    assert counters["stats"]["unique_graphs"] == compiled
+    assert counters["stats"]["unique_graphs"] == bool(compiler)
 
 
 def test_slots_that_are_not_one_for_each_row_must_leave_out_the_padding_themselves():
@@ -183,6 +249,12 @@ def test_graphs_refuse_what_they_would_run_wrongly():
         DecodeGraphs(lambda step, x: x, cache, [x], batch_sizes=[7])
     with pytest.raises(ValueError, match=r"returned shape \[3\] for 2 sequences"):
         DecodeGraphs(lambda step, x: x.sum(0), cache, [x], batch_sizes=[2])
+    with pytest.raises(ValueError, match="from 1 to max_step_tokens = 160"):
+        DecodeGraphs(lambda step, x: x, cache, [x], token_counts=[161])
+    with pytest.raises(ValueError, match=r"returned shape \[3\] for 4 tokens"):
+        DecodeGraphs(lambda step, x: step.seq_lens, cache, [x], token_counts=[4])
+    with pytest.raises(ValueError, match="on 2 devices"):
+        DecodeGraphs(lambda steps, x: x, (cache, new_cache("meta")), [x], batch_sizes=[2])
     with pytest.raises(TypeError, match="list or tuple"):
         DecodeGraphs(lambda step, x: x, cache, x, batch_sizes=[2])
 
@@ -201,6 +273,27 @@ def test_reduce_overhead_runs_100_steps_from_one_graph(device, monkeypatch):
     assert counters["inductor"]["cudagraph_skips"] == 0
     assert len(set(replays)) == 1
     assert len(replays) >= 98  # the first call warms up, and the second records
+
+
+@pytest.mark.each_torch
+@pytest.mark.parametrize("dtype", [DTYPE, torch.float8_e4m3fn], ids=str)
+def test_a_latent_cache_is_written_in_place_by_compiled_code(device, dtype):
+    def latent_model(layers, step, x):
+        for number, (k_cache, v_cache) in enumerate(layers):
+            attn_ops.write_cache(x[:, number : number + 1], None, k_cache, None, step.slots)
+            out = attn_ops.paged(x, k_cache, v_cache, step.block_table, step.seq_lens)
+        return out + attn_ops.paged(x, *layers[0], step.block_table, step.seq_lens)
+
+    cache, reference = (new_cache(device, latent=True, v_head_size=64, dtype=dtype, max_length=6) for _ in range(2))
+    compile_kernels(cache, heads=HEADS, dtype=DTYPE, progress=False)
+    torch.compiler.reset()
+    compiled = torch.compile(latent_model, fullgraph=True)
+    graphs = DecodeGraphs(partial(compiled, cache.layers), cache, [inputs(1, device)], batch_sizes=[2])
+    counts = {cache.add(): 1}
+    reference.add()
+    for x in inputs(3, device).split(1):
+        assert_same(graphs(cache.extend(counts), x), latent_model(reference.layers, reference.extend(counts), x))
+    assert all(torch.equal(a.float(), b.float()) for (a, _), (b, _) in zip(cache.layers, reference.layers, strict=True))
 
 
 def test_an_exported_decode_step_survives_saving_and_serves_any_batch(device, tmp_path):
@@ -278,9 +371,13 @@ def test_compile_kernels_makes_the_calls_of_a_draft_on_an_fp8_cache(monkeypatch)
     assert calls and all(call == (torch.bfloat16, (HEADS, 64), (4,), 1, False) for call in calls)
 
 
-def test_arriving_and_leaving_requests_grow_no_memory(device):
-    cache, x = new_cache(device, layers=1, pages=12), inputs(160, device)
-    graphs = DecodeGraphs(partial(model, cache.layers), cache, [x], batch_sizes=[2, 4])
+@pytest.mark.parametrize(
+    ("window", "pages", "token_counts"), [(-1, 12, []), (20, 9, [16, 64])], ids=["plain", "drafts"]
+)
+def test_arriving_and_leaving_requests_grow_no_memory(device, window, pages, token_counts):
+    cache, x = new_cache(device, layers=1, pages=pages, window_left=window), inputs(160, device)
+    function = partial(model, cache.layers, window_left=window)
+    graphs = DecodeGraphs(function, cache, [x], batch_sizes=[2, 4], token_counts=token_counts)
     ends, shortages = {}, 0
 
     def memory_after(steps):
@@ -288,13 +385,15 @@ def test_arriving_and_leaving_requests_grow_no_memory(device):
         nonlocal shortages
         chance = random.Random(0)  # so that the longer run begins with the shapes of the shorter
         for _ in range(steps):
-            counts = dict.fromkeys(ends, 1)
+            drafts = [s for s in ends if token_counts and cache.length(s) < 150 and chance.random() < 0.2]
+            counts = dict.fromkeys(ends, 1) | dict.fromkeys(drafts, 3)
             if len(ends) < 6 and (not ends or chance.random() < 0.3):
                 sequence = cache.fork(min(ends)) if ends and chance.random() < 0.3 else cache.add()
                 counts[sequence] = 1 if cache.length(sequence) else chance.choice([9, 40])
                 ends[sequence] = min(160, cache.length(sequence) + counts[sequence] + chance.randrange(30))
             try:
                 graphs(cache.extend(counts), x[: sum(counts.values())])[0, 0, 0].item()
+                cache.accept(dict.fromkeys(drafts, (0, 2)))
             except OutOfPagesError:
                 shortages, ends[max(ends)] = shortages + 1, 0
             for sequence in [sequence for sequence, end in ends.items() if cache.length(sequence) >= end]:
@@ -302,7 +401,7 @@ def test_arriving_and_leaving_requests_grow_no_memory(device):
                 del ends[sequence]
         while ends:
             cache.free(ends.popitem()[0])
-        assert cache.free_pages == 12
+        assert cache.free_pages == pages
         gc.collect()
         if not HAS_GPU:
             return sys.getallocatedblocks(), 0, 0, 0
