@@ -19,7 +19,7 @@ import triton.language as tl
 from attn_ops._backends.triton.arguments import Addresses, Call
 from attn_ops._backends.triton.mask import keys_seen
 from attn_ops._backends.triton.runtime import KernelConfig, kernel, pdl_wait, pointer
-from attn_ops._backends.triton.scheduler import ENTRIES_AT_ONCE, Schedule, tile_count
+from attn_ops._backends.triton.scheduler import ENTRIES_AT_ONCE, SEARCHED_AT_ONCE, Schedule, Split, tile_count
 from attn_ops._backends.triton.sequences import read_sequence
 
 TABLE = tl.constexpr(4)  # words for each entry, which keeps what follows 16-byte aligned
@@ -125,21 +125,21 @@ def has_split_places(at: Addresses, schedule: Schedule, entry: tl.tensor) -> tl.
 
 
 @triton.jit
-def split_place_entry(at: Addresses, schedule: Schedule, place: tl.tensor) -> tl.tensor:
-    """The entry that was given a split place, or `schedule.entries` if none was."""
-    passed = tl.full((ENTRIES_AT_ONCE,), 0, tl.int32)
-    for start in range(0, schedule.entries, ENTRIES_AT_ONCE):
-        entries = start + tl.arange(0, ENTRIES_AT_ONCE)
-        ends = tl.load(_table_rows(at, entries) + 1, entries < schedule.entries, place + 1)
-        passed += (ends <= place).to(tl.int32)
-    return tl.sum(passed)
+def read_table_row(at: Addresses, schedule: Schedule, place: tl.tensor) -> tuple:
+    """(entry, first, end, splits) of the entry that was given a split place. If none was, `end <= place`."""
+    entry, span = 0, schedule.entries
+    while span > 1:
+        span = (span + SEARCHED_AT_ONCE - 1) // SEARCHED_AT_ONCE
+        entries = entry + tl.arange(0, SEARCHED_AT_ONCE) * span
+        firsts = tl.load(_table_rows(at, entries), entries < schedule.entries, place + 1)
+        entry = tl.max(tl.where(firsts <= place, entries, 0))
+    row = _table_rows(at, tl.cast(entry, tl.int32))
+    return entry, tl.load(row), tl.load(row + 1), tl.load(row + 2)
 
 
 @triton.jit
-def find_split(at: Addresses, entry: tl.tensor, place: tl.tensor) -> tuple:
-    """(tile, its first partial, the split's number, splits) for one of the entry's split places."""
-    row = _table_rows(at, entry)
-    first, end, splits = tl.load(row), tl.load(row + 1), tl.load(row + 2)
+def split_at(place: tl.tensor, kv_head: tl.tensor, first: tl.tensor, end: tl.tensor, splits: tl.tensor) -> tuple:
+    """The tile and the `Split` of a place in [first, end). The tiles of one split are neighbours, last tile first."""
     tiles = (end - first) // splits
     tile = tiles - 1 - (place - first) % tiles
-    return tile, first + tile * splits, (place - first) // tiles, splits
+    return tile, Split(first + tile * splits, kv_head, (place - first) // tiles, splits, place, splits)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from attn_ops._backends.triton.arguments import Addresses, Call
-from attn_ops._backends.triton.balance import find_split, has_split_places, split_place_entry
+from attn_ops._backends.triton.balance import has_split_places, read_table_row, split_at
 from attn_ops._backends.triton.combine import clear_header, store_header, store_partial
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
 from attn_ops._backends.triton.mask import Tile, block_span, hides_any, live_blocks, read_tile, sees
@@ -152,12 +152,11 @@ def attend_tiles(at: Addresses, call: Call, schedule: Schedule, config: tl.const
     if program < 0:
         place, kv_head = tl.program_id(0) // call.kv_heads, tl.program_id(0) % call.kv_heads
         clear_header(at, call, schedule, place, kv_head)
-        entry = split_place_entry(at, schedule, place)
-        if entry == schedule.entries:
+        entry, first, end, splits = read_table_row(at, schedule, place)
+        if end <= place:
             return
-        index, first_place, number, splits = find_split(at, entry, place)
+        index, split = split_at(place, kv_head, first, end, splits)
         sequence = read_sequence(at, call, entry)
-        split = Split(first_place, kv_head, number, splits, place, splits)
     else:
         most_splits = schedule.later_splits + 1
         place, kv_head, number = grid_position(program, schedule, most_splits)
@@ -179,8 +178,9 @@ def attend_tiles(at: Addresses, call: Call, schedule: Schedule, config: tl.const
     first_row = index * config.tile
     tile = read_tile(at, call, sequence, kv_head, first_row, config)
     first_block, blocks = block_span(tile.first, tile.end, config)
-    size = (blocks + splits - 1) // splits
-    _attend_split(at, call, schedule, sequence, tile, first_row, first_block + number * size, size, split, config)
+    size = (blocks + split.splits - 1) // split.splits
+    first_block += split.number * size
+    _attend_split(at, call, schedule, sequence, tile, first_row, first_block, size, split, config)
 
 
 @kernel

@@ -49,6 +49,14 @@ def keys_seen(sequence: Sequence, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_by_rows(pointers: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """A 2-D load whose threads lie along the rows. Left to choose, Triton 3.8 gives each thread 32 rows, and spills."""
+    pointers, real = tl.broadcast(pointers, real)
+    flat = tl.load(tl.ravel(tl.trans(pointers)), tl.ravel(tl.trans(real)), 0)
+    return tl.trans(tl.reshape(flat, (pointers.shape[1], pointers.shape[0])))
+
+
+@triton.jit
 def read_tile(
     at: Addresses, call: Call, sequence: Sequence, kv_head: tl.tensor, first_row: tl.tensor, config: tl.constexpr
 ) -> Tile:
@@ -70,7 +78,7 @@ def read_tile(
         entries = tl.arange(0, 64)[None, :]
         masks = pointer(at.draft_mask, tl.uint8) + sequence.number.to(tl.int64) * call.draft_sequence
         masks += (sequence.q_start + token).to(tl.int64)[:, None] * call.draft_token
-        seen = tl.load(masks + entries.to(tl.int64) * call.draft_entry, drafted & (entries < sequence.q_len), 0) != 0
+        seen = _load_by_rows(masks + entries.to(tl.int64) * call.draft_entry, drafted & (entries < sequence.q_len)) != 0
         draft_bits = tl.sum(seen.to(tl.int64) << entries.to(tl.int64), 1)
         draft_start = tl.where(drafted, sequence.k_len - sequence.q_len, draft_start)
         depth = tl.sum(seen.to(tl.int32), 1) - 1

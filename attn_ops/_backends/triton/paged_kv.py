@@ -49,7 +49,10 @@ def head_offsets(
     access: tl.constexpr,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """In elements, `[1, dims]`: of a head's key in page 0, or where keys are not paged of the sequence's first key."""
+    """Of a head's key in page 0, or where keys are not paged of the sequence's first key.
+
+    In elements, `[1, dims]`. Each is that of the first dimension in the same 16-byte load.
+    """
     vector: tl.constexpr = access.dims * access.tokens
     start = kv_head.to(tl.int64) * strides.head
     if not config.paged:
@@ -57,7 +60,7 @@ def head_offsets(
     leading = dims // access.dims * access.dims
     chunks = leading // strides.chunk_size
     offsets = chunks.to(tl.int64) * strides.chunk + (leading - chunks * strides.chunk_size).to(tl.int64) * strides.dim
-    return ((start + offsets) // vector * vector + dims % access.dims)[None, :]
+    return ((start + offsets) // vector * vector)[None, :]
 
 
 @triton.jit
@@ -99,7 +102,7 @@ def load_block(
     size: tl.constexpr = config.stored.primitive_bitwidth // 8
     keys = start + tl.arange(0, config.block)
     # What no block changes is summed first, so each further term is one multiply-add.
-    pointers = (pointer(address, config.stored, vector) + offsets).to(tl.pointer_type(tl.uint8))
+    pointers = pointer(address, tl.uint8, vector * size) + offsets * size
     tokens = keys
     if config.paged:
         entries = divide(_run_starts(start, config), call.by_page_size)
@@ -110,7 +113,7 @@ def load_block(
         pointers = pointers.to(tl.pointer_type(config.stored)) + tokens[:, None]
     else:
         pointers += byte_offsets(tokens, strides.token // vector * vector, size, config)[:, None]
-        pointers = pointers.to(tl.pointer_type(config.stored))
+        pointers = pointers.to(tl.pointer_type(config.stored)) + (tl.arange(0, offsets.shape[1]) % access.dims)[None, :]
 
     if access.tokens > 1:  # a load brings several keys at once, and some may be dead
         leading = keys // access.tokens * access.tokens
