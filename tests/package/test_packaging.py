@@ -1,14 +1,19 @@
 """The package as a user gets it: built from a copy of the sources, installed, and run far from the checkout."""
 
+import ast
+import json
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
+import venv
 import zipfile
 from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
@@ -100,3 +105,59 @@ def test_git_install_runs_outside_the_checkout(tmp_path, tmp_path_factory):
     for command in (["init"], ["add", "."], ["commit", "--message", "Sources"]):
         run("git", *identity, *command, cwd=repository)
     assert install_and_use(f"git+{repository.as_uri()}", tmp_path, "cpu") == pytest.approx(9, abs=0.02)
+
+
+def test_every_package_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [lines for name, lines in project["optional-dependencies"].items() if name != "dev"]
+    declared = {Requirement(line).name for lines in (project["dependencies"], *extras) for line in lines}
+    nodes = [node for path in (ROOT / "attn_ops").rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    # `cuda` is a namespace that several packages share.
+    imported = {"-".join(module.split(".")[: 2 if module.startswith("cuda.") else 1]) for module in modules}
+    assert {"torch", "cuda-bindings"} <= imported - sys.stdlib_module_names - {"attn_ops"} <= declared
+
+
+# What a build of PyTorch brings along. The stand-ins pin these exactly, which is the strictest case.
+BUILDS = {
+    "cu128": {"triton": "3.6.0", "cuda-bindings": "12.9.4"},
+    "cu130": {"triton": "3.6.0", "cuda-bindings": "13.0.3"},
+    "rocm7.2": {"triton-rocm": "3.6.0"},
+    "xpu": {"triton-xpu": "3.7.0"},
+    "cpu": {},
+}
+
+
+def stand_in(name, version, pins=()):
+    """The files of a package that has only metadata."""
+    folder, requires = f"{name.replace('-', '_')}-{version}.dist-info", [f"{n}=={v}" for n, v in dict(pins).items()]
+    fields = [
+        "Metadata-Version: 2.1",
+        f"Name: {name}",
+        f"Version: {version}",
+        *(f"Requires-Dist: {r}" for r in requires),
+    ]
+    return {f"{folder}/METADATA": "\n".join(fields), f"{folder}/WHEEL": "Wheel-Version: 1.0"}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only torch and tqdm are required")
+def test_pip_leaves_each_build_of_pytorch_as_it_is(wheel, tmp_path):
+    """pip resolves in an environment of stand-ins, with newer releases of everything on offer."""
+    for name in ("torch", "triton", "cuda_bindings", "tqdm"):
+        with zipfile.ZipFile(tmp_path / f"{name}-99-py3-none-any.whl", "w") as archive:
+            for path, text in stand_in(name, "99").items():
+                archive.writestr(path, text)
+    for build, pins in BUILDS.items():
+        venv.create(tmp_path / build, symlinks=True)
+        (site,) = (tmp_path / build).glob("lib/*/site-packages")
+        for package in [("torch", f"2.11.0+{build}", pins), *pins.items()]:
+            for path, text in stand_in(*package).items():
+                (site / path).parent.mkdir(exist_ok=True)
+                (site / path).write_text(text)
+        pip = [sys.executable, "-m", "pip", "--python", tmp_path / build / "bin" / "python"]
+        dry_run = ["install", "--dry-run", "--quiet", "--report", "-", "--no-index", "--find-links", tmp_path, wheel]
+        report = json.loads(run(*pip, *dry_run, env=os.environ | {"PYTHONPATH": ""}))
+        added = {entry["metadata"]["name"].replace("_", "-") for entry in report["install"]}
+        assert added == {"attn-ops", "cuda-bindings", "tqdm"} - pins.keys(), build
