@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     sinks: Tensor | None  # [H]: adds exp(sink) to the denominator
     seq_starts: Tensor | None  # [B]: hide j < start
     q_positions: Tensor | None  # [B]: p = i + q_positions[b]
+    key_ranges: Tensor | None  # q.shape[:-2] + (2,): each row's (first, end); hide j < first and j >= end
     batch_invariant: bool  # a sequence's bits don't depend on the rest of the batch
     backend: str  # "auto", "cuda", "triton", "torch" or "flash"
 

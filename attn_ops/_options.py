@@ -88,6 +88,11 @@ def _draft_mask(name: str, t: Tensor, p: "Problem") -> None:
             raise ValueError(f"{name} was given with {other}, but cannot be combined with it")
 
 
+def _key_ranges(name: str, t: Tensor, p: "Problem") -> None:
+    need_dtype(name, t, INDEX_DTYPES)
+    need_shape(name, t, "q.shape[:-2] + (2,)", (*p.q.shape[:-2], 2))
+
+
 def backend_name(name: str, value: str, p: object = None) -> None:
     if value not in BACKEND_NAMES:
         raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(BACKEND_NAMES)}")
@@ -151,6 +156,7 @@ class Options:
     draft_mask: Tensor | None = option("Tensor?", None, CACHED, _draft_mask, _by_sequence)
     batch_invariant: bool = option("bool", False, ATTENTION, None, _whole)
     backend: str = option("str", "auto", ATTENTION, backend_name, _whole)
+    key_ranges: Tensor | None = option("Tensor?", None, ATTENTION, _key_ranges, _by_sequence)
 
 
 # The rows move to OPTIONS and leave their defaults behind, for the problems that inherit from the class.

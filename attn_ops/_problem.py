@@ -156,7 +156,7 @@ class Problem(Options):
         return (*self.q.shape[:-1], self.v_dim)
 
     def token_strides(self, t: Tensor) -> tuple[int, ...]:
-        """(sequence, token, ...) strides of a tensor whose leading dimensions are q's: q, out, lse or draft_mask."""
+        """(sequence, token, ...) strides of a tensor whose leading dimensions are q's: q, out, lse or a mask."""
         if self.packed:
             return (0, *t.stride())
         return t.stride() if self.q.ndim == 4 else (t.stride(0), 0, *t.stride()[1:])

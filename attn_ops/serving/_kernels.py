@@ -33,7 +33,8 @@ def compile_kernels(
     """Build and load the kernels that `write_cache` and `paged` need for this cache's steps. No page is touched.
 
     `heads` and `dtype` are the queries'; `dtype` is the cache's unless given, as it must be for fp8. `options` are
-    those of `paged`, less any with an entry for each sequence. Of a `draft_mask`, only the last size matters.
+    those of `paged`, less any with an entry for each sequence. Of a `draft_mask`, only the last size matters,
+    and of `key_ranges` only that it is given.
     """
     from tqdm.auto import tqdm
 
@@ -48,6 +49,8 @@ def compile_kernels(
             k, v = (q.new_zeros((tokens, *t.shape[2:])) for t in (k_cache, v_cache))
             if (mask := options.get("draft_mask")) is not None:
                 options["draft_mask"] = mask.new_zeros((tokens, mask.shape[-1]))
+            if (ranges := options.get("key_ranges")) is not None:
+                options["key_ranges"] = ranges.new_zeros((tokens, 2))
             if cache._latent:
                 write_cache(k, None, k_cache, None, step.slots, k_scale, None, cache_dtype)
             else:

@@ -69,7 +69,7 @@ class SharedPrefixes:
     def paged(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, **options: Unpack[CacheOptions]) -> Tensor:
         """What `attn_ops.paged` gives for this step, up to rounding. q is `[T, H, D]`.
 
-        With a left window, ALiBi, `seq_starts`, `q_positions` or `batch_invariant`, it is that very call.
+        With a left window, ALiBi, `seq_starts`, `q_positions`, `key_ranges` or `batch_invariant`, it is that very call.
         """
         step = self._step
         if q.ndim != 3 or q.shape[0] != step.slots.shape[0]:

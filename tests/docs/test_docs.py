@@ -35,6 +35,8 @@ def call(q_len, dim=128, v_dim=None, dtype=torch.bfloat16, stored=None, page_siz
     tensors |= {name: view(tensors[name]) for name, view in (views or {}).items()}
     if options.pop("draft", False):
         options["draft_mask"] = torch.empty(2, q_len, 8, dtype=torch.bool)
+    if options.pop("ranges", False):
+        options["key_ranges"] = torch.empty(2, q_len, 2, dtype=torch.int32)
     if "dropout_p" in options:
         return prefill_problem(tensors["q"], tensors["k_cache"][:2], tensors["v_cache"][:2], **options)
     return paged_problem(**tensors, **options)
@@ -66,6 +68,7 @@ ROWS = {
         SCORE_OPTIONS | dict.fromkeys(("seq_starts", "q_positions"), torch.zeros(2, dtype=torch.int32))
     ],
     "`draft_mask`": [{"draft": True}],
+    "`key_ranges`": [{"ranges": True}],
     "`batch_invariant`": [{"batch_invariant": True}],
     "fp8 cache": [{"stored": torch.float8_e4m3fn}, {"stored": torch.uint8, "cache_dtype": torch.float8_e5m2}],
     "page size a multiple of 8": [{"page_size": 8}, {"page_size": 48}],

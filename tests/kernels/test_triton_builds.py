@@ -65,6 +65,8 @@ CALLS = {
     "decode 576": (paged(576, 512, 1), [120]),
     "draft 256": (paged(256, 256, 16, draft=True, softcap=30.0, older_layout=True), [89, 90]),
     "draft 128": (paged(128, 128, 64, draft=True), [90]),
+    "prefill 128 in ranges": (prefill(128, key_ranges=empty(4, 4096, 2)), [89, 90]),
+    "decode 128 in ranges": (paged(128, 128, 1, key_ranges=empty(64, 1, 2)), [90]),
     "chunk 192 e4m3": (paged(192, 128, 512, stored=E4M3, **BIASED), [90, 120]),
     "chunk 576": (paged(576, 512, 512, older_layout=True, **BIASED), [89, 90]),
 }
@@ -75,6 +77,7 @@ DROPPED = {"dropout_p": 0.1, **BIASED}
 BACKWARD_CALLS = {
     "backward 64": (prefill(64), [90]),
     "backward 128": (prefill(128), [80, 89, 90]),
+    "backward 128 in ranges": (prefill(128, key_ranges=empty(4, 4096, 2)), [89, 90]),
     "backward 256": (prefill(256), [75, 90, 120]),
     "backward 256 with options": (prefill(256, **DROPPED), [90]),
     "backward float32 256": (prefill(256, torch.float32, **DROPPED), [120]),

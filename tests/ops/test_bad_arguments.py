@@ -114,6 +114,8 @@ BAD = [
     ("paged", {"block_table": single(3, 2)}, TypeError, "block_table has dtype torch.float32"),
     ("paged", {"block_table": index(2, 2)}, ValueError, "block_table has shape [2, 2]"),
     ("paged", {"block_table": index(3)}, ValueError, "block_table has shape [3]"),
+    ("paged", {"key_ranges": single(3, 2)}, TypeError, "key_ranges has dtype torch.float32"),
+    ("paged", {"key_ranges": index(3, 1, 2)}, ValueError, "key_ranges has shape [3, 1, 2]"),
     ("paged", {"draft_mask": index(3, 4)}, TypeError, "draft_mask has dtype torch.int32"),
     ("paged", {"draft_mask": mask(3, 65)}, ValueError, "draft_mask has shape [3, 65]"),
     ("paged", {"draft_mask": mask(3, 1, 4)}, ValueError, "draft_mask has shape [3, 1, 4]"),

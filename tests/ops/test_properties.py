@@ -114,7 +114,7 @@ def test_prefill_equals_chunked_prefill_equals_decode(backend, device, variant, 
     lengths = (data.draw(st.integers(longest // 2, longest)), *data.draw(st.lists(st.integers(0, longest), max_size=2)))
     starts = case.seq_starts and tuple(length // 4 for length in lengths)
     case = replace(case, q_lens=lengths, k_lens=lengths, q_form="packed", margins=(0, 0), q_layout="contiguous")
-    case = replace(case, causal=True, q_positions=None, seq_starts=starts)
+    case = replace(case, causal=True, q_positions=None, seq_starts=starts, key_ranges=None)
     chunk = data.draw(st.integers(2, longest // 2))
 
     def steps(size):

@@ -26,13 +26,14 @@ class Takes(NamedTuple):
     cache_layouts: tuple[str, ...]  # besides x-packed keys and transposed values
     any_packing: bool  # if not, x is 16 bytes, and transposed values need a page size that is a multiple of 8
     largest_float32_head: int = 576
+    key_ranges: bool = True
 
 
 HALVES = (torch.float16, torch.bfloat16)
 TAKES = {
     "torch": Takes((*HALVES, torch.float32, torch.float64), TUNED_HEAD_SIZES + OTHER_HEAD_SIZES, LAYOUTS, True),
     "triton": Takes((*HALVES, torch.float32), TUNED_HEAD_SIZES + OTHER_HEAD_SIZES, LAYOUTS, True, 256),
-    "cuda": Takes(HALVES, TUNED_HEAD_SIZES, ALIGNED_LAYOUTS, False),
+    "cuda": Takes(HALVES, TUNED_HEAD_SIZES, ALIGNED_LAYOUTS, False, key_ranges=False),
 }
 
 

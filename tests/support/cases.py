@@ -54,6 +54,7 @@ class Case:
     seq_ends: tuple[int, ...] | None = None
     q_positions: tuple[int, ...] | None = None
     draft: int | None = None  # N
+    key_ranges: str | None = None  # "documents", "random", or "wild" with the dtype's extremes among them
     batch_invariant: bool = False
     # Values
     scores: str = "normal"  # or "rising" or "falling" along the keys, or with "outliers"
@@ -113,17 +114,36 @@ class Call:
 
     def _make_options(self):
         case = self.case
-        self.slopes = self.sinks = self.draft = None
+        self.slopes = self.sinks = self.draft = self.ranges = None
         if case.alibi:
             self.slopes = 2 ** (-1 - 8 * self._uniform(*[self.batch] * (case.alibi == "batch"), case.heads))
         if case.sinks:
             self.sinks = (1 + 2 * self._normal(case.heads)).to(case.sinks)
         if case.draft is not None:
             self.draft = self._uniform(self.tokens, case.draft) < 0.6
+        if case.key_ranges:
+            self.ranges = torch.full((self.tokens, 2), poison(case.index_dtype), dtype=case.index_dtype)
+            for b in range(self.batch):
+                self.ranges[self.rows(b)] = self._draw_ranges(case.q_lens[b], case.k_lens[b])
         self.k_scale, self.v_scale = (
             kind and 0.1 + self._uniform(case.kv_heads if kind == "each" else 1)
             for kind in (case.k_scale, case.v_scale)
         )
+
+    def _draw_ranges(self, queries, keys):
+        case = self.case
+        if case.key_ranges == "documents":  # each row sees the one that its position falls in
+            cuts = torch.randint(keys + 1, (3,), generator=self.random)
+            edges = torch.cat([cuts, torch.tensor([0, keys])]).sort().values
+            document = torch.bucketize(oracle.positions(queries, keys), edges[1:-1], right=True)
+            return torch.stack([edges[document], edges[document + 1]], -1)
+        ranges = torch.randint(-2, keys + 3, (queries, 2), generator=self.random).sort().values
+        if case.key_ranges == "wild":
+            limits = torch.iinfo(case.index_dtype)
+            extremes = torch.tensor([limits.min, limits.max, limits.min // 2 + 1, limits.max // 2 + 2, 0, keys // 2])
+            picks = extremes[torch.randint(len(extremes), ranges.shape, generator=self.random)]
+            ranges = torch.where(self._uniform(queries, 2) < 0.5, picks, ranges)
+        return ranges
 
     def _make_values(self):
         case, keys = self.case, self.k_offsets[-1]
@@ -242,6 +262,7 @@ class Call:
             "k_scale": self.k_scale,
             "v_scale": self.v_scale,
             "draft_mask": None if self.draft is None else self.draft.unflatten(0, self.leading_shape),
+            "key_ranges": None if self.ranges is None else self.ranges.unflatten(0, self.leading_shape),
         }
         options = {name: getattr(case, name) for name in plain} | ({"cache_dtype": case.fp8} if case.as_uint8 else {})
         return options | {name: self.vector(values) for name, values in tensors.items() if values is not None}
@@ -267,6 +288,7 @@ class Call:
             "end": case.seq_ends[b] if case.seq_ends else None,
             "q_position": self.position(b),
             "draft": None if self.draft is None else self.draft[rows],
+            "ranges": None if self.ranges is None else self.ranges[rows],
         }
         sees_a_key = oracle.visible(len(q), len(k), **mask).any(-1, keepdim=True)
         if case.fp8:

@@ -40,7 +40,8 @@ class Training(Call):
         case = self.case
         bounds = {name: each[b] for name, each in (("start", case.seq_starts), ("end", case.seq_ends)) if each}
         plain = {name: getattr(case, name) for name in ("causal", "window_left", "window_right")}
-        return plain | bounds | {"q_position": self.position(b)}
+        ranges = None if self.ranges is None else self.ranges[self.rows(b)]
+        return plain | bounds | {"q_position": self.position(b), "ranges": ranges}
 
     def differentiate(self, backend, function=attn_ops.prefill_with_lse, **changes):
         """out, then the gradient of each of `names`."""

@@ -9,7 +9,17 @@ def positions(queries, keys, q_position=None):
 
 
 def visible(
-    queries, keys, *, causal=True, window_left=-1, window_right=-1, start=None, end=None, q_position=None, draft=None
+    queries,
+    keys,
+    *,
+    causal=True,
+    window_left=-1,
+    window_right=-1,
+    start=None,
+    end=None,
+    q_position=None,
+    draft=None,
+    ranges=None,
 ):
     """Which keys each query sees, as bool [queries, keys]."""
     p = positions(queries, keys, q_position)[:, None]
@@ -33,6 +43,8 @@ def visible(
         seen &= j >= start
     if end is not None:
         seen &= j < end
+    if ranges is not None:
+        seen &= (j >= ranges[:, :1].cpu()) & (j < ranges[:, 1:].cpu())
     return seen
 
 

@@ -27,7 +27,7 @@ _OPS = ("paged", "prefill", "paged", "decode", "prefill")
 _BUILD_CAUSES = {"dtype", "head_sizes", "fp8", "k_layout", "v_layout", "softcap", "alibi", "draft"}
 _SETTLED = {
     "torch": set(),
-    "triton": _BUILD_CAUSES | {"q_layout", "x", "page_kind", "batch_invariant"} if HAS_GPU else set(),
+    "triton": _BUILD_CAUSES | {"q_layout", "x", "page_kind", "batch_invariant", "key_ranges"} if HAS_GPU else set(),
     "cuda": _BUILD_CAUSES | {"page_kind", "batch_invariant"},
 }
 
@@ -145,6 +145,8 @@ def _scores(choose, op, head_size, draft_allowed):
         "sinks": choose.option("sinks", [torch.float32, torch.bfloat16, torch.float16, torch.float64]),
         "batch_invariant": choose.option("batch_invariant", [True], False, odds=3),
     }
+    if TAKES[choose.backend].key_ranges and choose.option("key_ranges", [True], odds=3):
+        options["key_ranges"] = choose.one("range_kind", ["documents", "random", "wild"])
     if draft_allowed and op != "prefill" and (draft := choose.option("draft", [1, 5, 33, 64], odds=3)):
         return options | {"draft": draft}
     causal = choose.option("causal", [False], True)

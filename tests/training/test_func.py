@@ -22,6 +22,7 @@ OPTIONS = {
     "seq_starts": lambda: torch.randint(2, (B,)),
     "seq_ends": lambda: torch.randint(3, S + 1, (B,)),
     "q_positions": lambda: torch.randint(1, 3, (B,)),
+    "key_ranges": lambda: torch.randint(S + 1, (B, S, 2)).sort().values,
     "dropout_seed": lambda: torch.randint(99, (1,)),
     "cu_seqlens_q": lambda: torch.tensor([0, torch.randint(3, 7, ()), B * S - 1]),
 }
@@ -49,6 +50,7 @@ def qkv(*lead):
         ("q", "alibi_slopes seq_starts", 2),
         ("v seq_ends q_positions", "", 2),
         ("seq_starts", "", 2),
+        ("q key_ranges", "", 2),
         ("q k v", "sinks seq_ends", 2),
         ("sinks alibi_slopes", "", 2),
         ("q k v", "cu_seqlens_q sinks", 2),

@@ -54,8 +54,14 @@ def gather(p: Problem, seq: Sequence, cache: Tensor, scale: Tensor | None) -> Te
     return rows if scale is None else rows * scale.reshape(-1, 1)
 
 
+def _key_ranges(p: Problem, seq: Sequence, tokens: slice) -> Tensor | None:
+    if p.key_ranges is None:
+        return None
+    return rows_of(p, p.key_ranges, seq.number, seq.q_start, seq.q_len)[tokens]
+
+
 def _hidden(p: Problem, seq: Sequence, tokens: slice, distance: Tensor, keys: Tensor) -> Tensor:
-    """Which live keys each query does not see, `[tokens, keys]`. `distance` is j - p."""
+    """Which live keys causality, windows and drafts hide from each query, `[tokens, keys]`. `distance` is j - p."""
     hidden = torch.zeros_like(distance, dtype=torch.bool)
     if seq.draft and p.draft_mask is not None:
         mask = rows_of(p, p.draft_mask, seq.number, seq.q_start, seq.q_len)[tokens, : seq.q_len]
@@ -76,6 +82,10 @@ def _keys_in_reach(p: Problem, seq: Sequence, tokens: slice) -> range:
         first = max(first, seq.position + tokens.start - p.window_left)
     if p.reach_right >= 0 and not seq.draft:
         end = min(end, seq.position + tokens.stop + p.reach_right)
+    if (ranges := _key_ranges(p, seq, tokens)) is not None:
+        if not len(ranges := ranges[ranges[:, 0] < ranges[:, 1]]):
+            return range(0)
+        first, end = max(first, int(ranges[:, 0].min())), min(end, int(ranges[:, 1].max()))
     return range(first, end)
 
 
@@ -107,6 +117,8 @@ def softmax_of(p: Problem, seq: Sequence, chunk: Chunk, with_derivative: bool = 
     distance = keys - (queries[:, None] + max(-FAR, min(seq.position, FAR)))
     derivative = modify_scores(p, seq.number, scores, distance, with_derivative) * p.score_scale
     hidden = _hidden(p, seq, tokens, distance, keys)
+    if (ranges := _key_ranges(p, seq, tokens)) is not None:
+        hidden |= (keys < ranges[:, :1]) | (keys >= ranges[:, 1:])
     scores.masked_fill_(hidden, -torch.inf)
 
     row_max = scores.amax(-1, keepdim=True)

@@ -19,7 +19,7 @@ from attn_ops._backends.triton.write_cache import prepare_write
 from attn_ops._problem import Backward, Call, Problem
 
 _FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
-_MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions"}
+_MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions", "key_ranges"}
 _TRAINABLE = {"scale", "sinks", "dropout_p", "dropout_seed", "batch_invariant", *_MASKS, *SCORE_MODS}
 
 

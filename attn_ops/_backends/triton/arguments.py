@@ -30,6 +30,7 @@ class Addresses(NamedTuple):
     k_scale: Long
     v_scale: Long
     draft_mask: Long
+    key_ranges: Long
     dropout_seed: Long
     mods: ScoreAddresses
     out: Long
@@ -71,6 +72,15 @@ class IndexStrides(NamedTuple):
     wide: int  # whether the next word is the entry's high half
 
 
+class RangeStrides(NamedTuple):
+    """Of key_ranges, in words."""
+
+    sequence: Long
+    token: Long
+    bound: Long  # from a row's first to its end
+    wide: int
+
+
 class Divisor(NamedTuple):
     """n // divisor is n * multiplier >> shift, for n below 2**31. A GPU has no instruction for division."""
 
@@ -106,6 +116,7 @@ class Call(NamedTuple):
     seq_starts: IndexStrides
     seq_ends: IndexStrides
     q_positions: IndexStrides
+    key_ranges: RangeStrides
     table_sequence: Long  # the rest are strides; the table's are in words
     table_entry: Long
     draft_sequence: Long
@@ -133,6 +144,13 @@ def _index_strides(t: Tensor | None, axis: int = 0) -> IndexStrides:
         return IndexStrides(Long(0), 0)
     words = t.element_size() // 4
     return IndexStrides(Long(t.stride(axis) * words), words - 1)
+
+
+def _range_strides(p: Problem) -> RangeStrides:
+    if p.key_ranges is None:
+        return RangeStrides._make((0, 0, 0, 0))
+    words = p.key_ranges.element_size() // 4
+    return RangeStrides._make((*(stride * words for stride in p.token_strides(p.key_ranges)), words - 1))
 
 
 def converts_sinks(p: Problem) -> bool:
@@ -165,6 +183,7 @@ def describe_call(p: Problem) -> Call:
         "out": RowStrides._make(p.token_strides(out)),
         "k": CacheStrides._make(key_strides(p.k)),
         "v": CacheStrides._make(key_strides(p.v)),
+        "key_ranges": _range_strides(p),
         "table_sequence": _index_strides(p.block_table, 0).entry,
         "table_entry": _index_strides(p.block_table, 1).entry,
         "draft_sequence": draft[0],

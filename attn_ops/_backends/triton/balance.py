@@ -30,8 +30,9 @@ START_COST = tl.constexpr(3.0)  # of a program: finding its work, its first load
 
 @dataclass(frozen=True, kw_only=True)
 class BalanceConfig(KernelConfig):
-    tile: int  # these two are those of `attend_tiles`
+    tile: int  # these are those of `attend_tiles`
     block: int
+    key_ranges: bool
 
 
 class Load(NamedTuple):
@@ -47,7 +48,8 @@ def _read_loads(at: Addresses, call: Call, schedule: Schedule, entries: tl.tenso
     """Estimated from the first and the last token. In float32, since the sums can pass 32 bits."""
     sequence = read_sequence(at, call, entries)
     tiles = tl.where(entries < schedule.entries, tile_count(call, schedule, sequence, config), 0).to(tl.float32)
-    first, last = keys_seen(sequence, 0) / config.block, keys_seen(sequence, sequence.q_len - 1) / config.block
+    first = keys_seen(at, call, sequence, 0, config) / config.block
+    last = keys_seen(at, call, sequence, sequence.q_len - 1, config) / config.block
     return Load(tiles, tl.where(tiles > 0, tl.maximum(first, last), 0.0), tiles * (first + last) * 0.5)
 
 

@@ -61,6 +61,7 @@ class Config(ResultConfig):
     precision: str
     mods: ScoreFlags
     draft: bool
+    key_ranges: bool
     dropout: bool
 
 
@@ -175,6 +176,7 @@ def choose_config(p: Problem, gpu: Gpu, tile: int) -> Config:
         precision="tf32" if tf32 and gpu.capability >= (8, 0) else "ieee",
         mods=score_flags(p),
         draft=p.draft_mask is not None,
+        key_ranges=p.key_ranges is not None,
         dropout=p.dropout_p > 0,
     )
 

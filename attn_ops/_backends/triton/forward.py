@@ -20,6 +20,7 @@ from attn_ops._backends.triton.scheduler import (
     find_in_stream,
     find_tile,
     grid_position,
+    stream_blocks,
     stream_costs,
     stream_range,
     tile_count,
@@ -194,7 +195,7 @@ def attend_stream_k(at: Addresses, call: Call, schedule: Schedule, config: tl.co
         entry, before = find_in_stream(at, call, schedule, point, config)
         while point < stop:
             sequence = read_sequence(at, call, entry)
-            each, cost = stream_costs(call, schedule, sequence, config)
+            each, cost = stream_costs(at, call, schedule, sequence, config)
             index = (point - before) // each
             tile_start = before + index * each
             split_stop = tl.minimum(tile_start + each, stop)
@@ -204,7 +205,7 @@ def attend_stream_k(at: Addresses, call: Call, schedule: Schedule, config: tl.co
                 split = Split(first, kv_head, place - first, last - first + 1, place, last - first)
                 first_row = index * config.tile
                 tile = read_tile(at, call, sequence, kv_head, first_row, config)
-                block, blocks = live_blocks(sequence, config)[0] + point - tile_start, split_stop - point
+                block, blocks = stream_blocks(sequence, tile, point - tile_start, split_stop - tile_start, each, config)
                 _attend_split(at, call, schedule, sequence, tile, first_row, block, blocks, split, config)
             point = split_stop
             if point == before + cost:

@@ -55,7 +55,7 @@ def _launches(
     """The kernel, after `assign_splits` if it has split places, and before `combine` if it can leave partials."""
     launches = [KernelLaunch(kernel, config, programs, schedule, words)]
     if schedule.split_places:
-        balance = BalanceConfig(pdl=config.pdl, tile=config.tile, block=config.block)
+        balance = BalanceConfig(pdl=config.pdl, tile=config.tile, block=config.block, key_ranges=config.key_ranges)
         launches.insert(0, KernelLaunch(assign_splits, balance, 1, schedule, words))
     if words and (kernel is attend_tiles or schedule.places > 1):
         headers = (schedule.split_places or schedule.places) * p.kv_heads

@@ -1,4 +1,4 @@
-"""Which keys a row sees: causality, windows, padding and draft masks.
+"""Which keys a row sees: causality, windows, padding, key ranges and draft masks.
 
 A row is one query head of one token. With GQA packing a KV head's rows are numbered `token * group_size + head`, and
 a tile is a run of them, so the heads of a group share each block of keys, whatever the group's size.
@@ -11,7 +11,7 @@ import triton.language as tl
 
 from attn_ops._backends.triton.arguments import Addresses, Call
 from attn_ops._backends.triton.runtime import pointer
-from attn_ops._backends.triton.sequences import Sequence, divide
+from attn_ops._backends.triton.sequences import Sequence, divide, read_key_range
 
 
 class Tile(NamedTuple):
@@ -42,10 +42,13 @@ def live_blocks(sequence: Sequence, config: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def keys_seen(sequence: Sequence, token: tl.tensor) -> tl.tensor:
-    """How many keys a token sees at most, in float32."""
+def keys_seen(at: Addresses, call: Call, sequence: Sequence, token: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """How many keys a token sees, draft masks aside."""
     first, end = tl.maximum(sequence.first, sequence.left + token), tl.minimum(sequence.end, sequence.right + token)
-    return tl.where(first < end, end - first, 0).to(tl.float32)
+    if config.key_ranges:
+        range_first, range_end = read_key_range(at, call, sequence, token)
+        first, end = tl.maximum(first, range_first), tl.minimum(end, range_end)
+    return tl.where(first < end, end - first, 0)
 
 
 @triton.jit
@@ -89,6 +92,15 @@ def read_tile(
         first, clear_first = tl.min(row_first), tl.max(row_first)
         end = tl.where(drafted, sequence.end, end)
         clear_end = tl.minimum(clear_end, draft_start)
+
+    if config.key_ranges:
+        range_first, range_end = read_key_range(at, call, sequence, token)
+        row_first, row_end = tl.maximum(row_first, range_first), tl.minimum(row_end, range_end)
+        sighted = row_first < row_end
+        # Bounded by a bare reduction, loads would be neither wide nor pipelined in Triton 3.8.
+        first = tl.maximum(first, tl.min(tl.where(sighted, row_first, sequence.k_len)))
+        end = tl.minimum(end, tl.max(tl.where(sighted, row_end, 0)))
+        clear_first, clear_end = tl.max(row_first), tl.minimum(clear_end, tl.min(row_end))
     return Tile(token, head, row_first, row_end, first, end, clear_first, clear_end, draft_start, draft_bits)
 
 

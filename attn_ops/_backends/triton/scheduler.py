@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attn_ops._backends.triton.arguments import Addresses, Call, IndexStrides
-from attn_ops._backends.triton.mask import live_blocks
+from attn_ops._backends.triton.mask import Tile, block_span, keys_seen, live_blocks
 from attn_ops._backends.triton.sequences import Sequence, read_offset, read_sequence
 
 SEARCHED_AT_ONCE = tl.constexpr(32)  # one warp's worth, so an iteration needs no barrier
@@ -95,20 +95,42 @@ def grid_position(program: tl.tensor, schedule: Schedule, splits: tl.tensor) -> 
 
 
 @triton.jit
-def stream_costs(call: Call, schedule: Schedule, sequence: Sequence, config: tl.constexpr) -> tuple:
+def stream_costs(at: Addresses, call: Call, schedule: Schedule, sequence: Sequence, config: tl.constexpr) -> tuple:
     """Of each of an entry's tiles, and of all.
 
     An entry that this launch leaves alone still costs 1, so that no range has to pass over very many.
     """
     tiles = tile_count(call, schedule, sequence, config)
-    each = tl.where(tiles > 0, live_blocks(sequence, config)[1], 0) + 1
+    if config.key_ranges:  # an estimate, from the first and the last token
+        keys = keys_seen(at, call, sequence, 0, config)
+        keys = tl.maximum(keys, keys_seen(at, call, sequence, sequence.q_len - 1, config))
+        blocks = (keys + config.block - 1) // config.block
+    else:
+        blocks = live_blocks(sequence, config)[1]
+    each = tl.where(tiles > 0, blocks, 0) + 1
     return each, each * tl.maximum(tiles, 1)
+
+
+@triton.jit
+def stream_blocks(
+    sequence: Sequence, tile: Tile, start: tl.tensor, stop: tl.tensor, cost: tl.tensor, config: tl.constexpr
+) -> tuple:
+    """The first block, and the number of blocks, that stand for the part [start, stop) of a tile's cost."""
+    if config.key_ranges:  # the cost was an estimate, so the tile's blocks are cut in proportion to it
+        first_block, blocks = block_span(tile.first, tile.end, config)
+        start, stop = (
+            (start.to(tl.int64) * blocks // cost).to(tl.int32),
+            (stop.to(tl.int64) * blocks // cost).to(tl.int32),
+        )
+    else:
+        first_block = live_blocks(sequence, config)[0]
+    return first_block + start, stop - start
 
 
 @triton.jit
 def _costs_from(at: Addresses, call: Call, schedule: Schedule, start: tl.tensor, config: tl.constexpr) -> tl.tensor:
     entries = start + tl.arange(0, ENTRIES_AT_ONCE)
-    costs = stream_costs(call, schedule, read_sequence(at, call, entries), config)[1]
+    costs = stream_costs(at, call, schedule, read_sequence(at, call, entries), config)[1]
     return tl.where(entries < schedule.entries, costs, 0)
 
 

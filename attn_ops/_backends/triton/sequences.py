@@ -39,13 +39,18 @@ def read_offset(address: tl.tensor, strides: IndexStrides, index: tl.tensor, cal
 
 
 @triton.jit
+def _read_index(words: tl.tensor, real: tl.tensor, wide: tl.tensor) -> tl.tensor:
+    """Entries of an int32 or int64 tensor, in 64 bits; 0 where they are not real."""
+    low = tl.load(words, real, 0).to(tl.int64)
+    high = tl.load(words + 1, real & (wide != 0), 0).to(tl.int64)
+    return tl.where(wide != 0, (high << 32) | (low & ((tl.full((), 1, tl.int64) << 32) - 1)), low)
+
+
+@triton.jit
 def _read_option(address: tl.tensor, strides: IndexStrides, number: tl.tensor, default: tl.tensor) -> tl.tensor:
     """An entry of an optional `[B]` tensor, in 64 bits."""
     words = pointer(address, tl.int32) + number.to(tl.int64) * strides.entry
-    low = tl.load(words, address != 0, 0).to(tl.int64)
-    high = tl.load(words + 1, strides.wide != 0, 0).to(tl.int64)
-    value = tl.where(strides.wide != 0, (high << 32) | (low & ((tl.full((), 1, tl.int64) << 32) - 1)), low)
-    return tl.where(address != 0, value, default.to(tl.int64))
+    return tl.where(address != 0, _read_index(words, address != 0, strides.wide), default.to(tl.int64))
 
 
 @triton.jit
@@ -79,3 +84,14 @@ def read_sequence(at: Addresses, call: Call, entry: tl.tensor) -> Sequence:
     left = tl.where(call.window_left < 0, -q_len, left)
     right = tl.where(call.reach_right < 0, k_len, right)
     return Sequence(number, q_start, q_len, k_start, k_len, position, first, end, left, right)
+
+
+@triton.jit
+def read_key_range(at: Addresses, call: Call, sequence: Sequence, token: tl.tensor) -> tuple:
+    """A token's (first, end) of `key_ranges`, within the sequence's keys. A sequence with no tokens reads none."""
+    strides, real = call.key_ranges, sequence.q_len > 0
+    words = pointer(at.key_ranges, tl.int32) + sequence.number.to(tl.int64) * strides.sequence
+    words += (sequence.q_start + token).to(tl.int64) * strides.token
+    first = tl.maximum(_read_index(words, real, strides.wide), 0)
+    end = tl.maximum(_read_index(words + strides.bound, real, strides.wide), 0)
+    return tl.minimum(first, sequence.k_len).to(tl.int32), tl.minimum(end, sequence.k_len).to(tl.int32)

@@ -16,7 +16,10 @@ class GradientAddresses(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The scratch is `[H, tokens, 2]`: each row's lse in base 2, then its delta. `queries` writes it for `keys`."""
+    """The scratch is `[H, tokens, 2]`: each row's lse in base 2, then its delta. `queries` writes it for `keys`.
+
+    With `key_ranges` a row has two more words: the first and the end of the keys that it sees, or two zeros.
+    """
 
     tokens: int
     partial_words: Long  # from one partial gradient of k or v to the next

@@ -32,8 +32,8 @@ def _widest(p: Problem) -> int:
 
 
 def _is_plain(p: Problem) -> bool:
-    """Other scores need more registers."""
-    return not (score_flags(p).any or p.dropout_p)
+    """Other scores and masks need more registers."""
+    return not (score_flags(p).any or p.dropout_p or p.key_ranges is not None)
 
 
 def _small_tiling(p: Problem, gpu: Gpu) -> Tiling | None:

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from attn_ops._backends.triton.arguments import Addresses, Call, RowStrides
 from attn_ops._backends.triton.backward.arguments import GradientAddresses, Layout
-from attn_ops._backends.triton.backward.rows import distances, statistics, store_rows
+from attn_ops._backends.triton.backward.rows import distances, seen_bounds, statistics, store_rows
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
 from attn_ops._backends.triton.mask import seen_span, zero_unseen
 from attn_ops._backends.triton.paged_kv import byte_offsets, head_offsets, load_block
@@ -19,6 +19,8 @@ from attn_ops._backends.triton.scheduler import Schedule, find_tile, grid_positi
 from attn_ops._backends.triton.score_mod import modify, read_head_terms, score_factor
 from attn_ops._backends.triton.sequences import Sequence, divide, read_offset, read_sequence
 from attn_ops._backends.triton.softmax import recompute_weights
+
+SCANNED_AT_ONCE = tl.constexpr(2048)
 
 
 @triton.jit
@@ -43,18 +45,32 @@ def _load_rows(
 
 
 @triton.jit
-def _load_statistics(pairs: tl.tensor, real: tl.tensor, config: tl.constexpr) -> tuple:
-    """lse in base 2 and delta, `[tile]` each.
+def _load_pairs(pairs: tl.tensor, real: tl.tensor, config: tl.constexpr) -> tuple:
+    """Two neighbouring words of each row in the scratch, `[tile]` each.
 
     Triton moves a load with fewer elements than threads into the product's layout, where each thread copies all its
     columns for itself, and the addresses spill. So this one is made up to size with elements that are masked off.
     """
     width: tl.constexpr = max(2, config.warps * 32 // config.tile)
     words = tl.arange(0, width)[None, :]
-    both = tl.load(pairs[:, None] + words, real[:, None] & (words < 2), 0.0)
+    both = tl.load(pairs[:, None] + words, real[:, None] & (words < 2), 0)
     for _ in tl.static_range(width.bit_length() - 2):
         both = tl.split(tl.permute(tl.reshape(both, (config.tile, 2, both.shape[1] // 2)), (0, 2, 1)))[0]
     return tl.split(both)
+
+
+@triton.jit
+def _tokens_that_see(
+    bounds: tl.tensor, first: tl.tensor, end: tl.tensor, first_token: tl.tensor, end_token: tl.tensor
+) -> tuple:
+    """Narrows a span of tokens to the first and last that see a key in [first, end). `bounds` is token 0's."""
+    firsts, ends = tl.full((SCANNED_AT_ONCE,), 0, tl.int32) + end_token, tl.full((SCANNED_AT_ONCE,), 0, tl.int32)
+    for start in range(first_token, end_token, SCANNED_AT_ONCE):
+        tokens = start + tl.arange(0, SCANNED_AT_ONCE)
+        rows, real = bounds + tokens.to(tl.int64) * 4, tokens < end_token
+        touches = (tl.load(rows, real, 0) < end) & (tl.load(rows + 1, real, 0) > first)
+        firsts, ends = tl.where(touches, tl.minimum(firsts, tokens), firsts), tl.where(touches, tokens + 1, ends)
+    return tl.maximum(tl.min(firsts), first_token), tl.minimum(tl.max(ends), end_token)
 
 
 @triton.jit
@@ -87,6 +103,9 @@ def _differentiate_block(
     config: tl.constexpr,
 ) -> None:
     first, end, first_token, end_token = seen_span(sequence, start, config)
+    if config.key_ranges:
+        bounds = seen_bounds(statistics(at, call, layout, sequence, kv_head * call.group_size, 0, config))
+        first_token, end_token = _tokens_that_see(bounds, first, end, first_token, end_token)
     tiles = tl.where(first < end, tl.maximum(end_token - first_token + config.tile - 1, 0) // config.tile, 0)
     each = (tiles * call.group_size + splits - 1) // splits
     first_iteration = split * each
@@ -112,17 +131,24 @@ def _differentiate_block(
         tile = divide(tl.cast(iteration, tl.int32), call.by_group_size)
         head, token = kv_head * call.group_size + iteration - tile * call.group_size, first_token + tile * config.tile
         tokens = token + tl.arange(0, config.tile)
+        pairs, loaded = statistics(at, call, layout, sequence, head, tokens, config), tokens
+        if config.key_ranges:  # a row that sees no key may hold anything, so it counts as past the end
+            loaded = tl.where(tl.load(seen_bounds(pairs) + 1, tokens < end_token, 0) > 0, tokens, end_token)
         # Rows past the end are all zeros, so their weights add nothing and need no mask.
-        q = _load_rows(at.q, call.q, sequence, head, tokens, end_token, real_k, config)
-        grad_out = _load_rows(grad.out, call.out, sequence, head, tokens, end_token, real_v, config)
-        lse2, delta = _load_statistics(statistics(at, call, layout, sequence, head, tokens), tokens < end_token, config)
+        q = _load_rows(at.q, call.q, sequence, head, loaded, end_token, real_k, config)
+        grad_out = _load_rows(grad.out, call.out, sequence, head, loaded, end_token, real_v, config)
+        lse2, delta = _load_pairs(pairs, loaded < end_token, config)
 
         products = tl.dot(k, tl.trans(q), input_precision=config.precision)
         heads = read_head_terms(at.mods, call.mods, number, head, config)
         distance = distances(sequence, tokens[None, :], keys[:, None])
         scores, derivative = modify(products, call.scale, distance, heads, call.mods, config)
         weights = recompute_weights(scores, score_factor(call.scale, call.mods, config), lse2[None, :])
-        weights = zero_unseen(weights, sequence, keys, first, end, token, config)
+        if config.key_ranges:
+            row_first, row_end = _load_pairs(seen_bounds(pairs), loaded < end_token, config)
+            weights = tl.where((keys[:, None] >= row_first[None, :]) & (keys[:, None] < row_end[None, :]), weights, 0.0)
+        else:
+            weights = zero_unseen(weights, sequence, keys, first, end, token, config)
         used = weights
         if config.dropout:
             keep = kept(call, column_hashes, absorb(absorb(row_state, head), tokens))

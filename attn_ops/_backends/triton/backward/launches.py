@@ -89,12 +89,13 @@ def prepare_backward(p: Problem) -> BackwardLaunch:
     launches = plan(p, device_gpu(p.q.device))
     starts = [(load(each.kernel, each.config, p.q.device), each.programs, each.schedule) for each in launches]
     splits = launches[-1].schedule.later_splits + 1
+    row_words = 2 if p.key_ranges is None else 4
 
     def launch(p: Problem, results: Results) -> Gradients:
         p = readable(p)
         grad_out, out, lse = _contiguous_rows(results.grad_out), _contiguous_rows(results.out), results.lse.contiguous()
         grad_lse = None if results.grad_lse is None else results.grad_lse.contiguous()
-        scratch, grad_q = lse.new_empty(p.heads, *lse.shape[:-1], 2), p.q.new_empty(p.q.shape)
+        scratch, grad_q = lse.new_empty(p.heads, *lse.shape[:-1], row_words), p.q.new_empty(p.q.shape)
         if splits > 1:
             partials = lse.new_empty(splits, layout.partial_words)
             grad_k, grad_v = partials, partials[0, p.k.numel() :]

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from attn_ops._backends.triton.arguments import Addresses, Call
 from attn_ops._backends.triton.backward.arguments import GradientAddresses, Layout
-from attn_ops._backends.triton.backward.rows import distances, statistics, store_rows
+from attn_ops._backends.triton.backward.rows import distances, seen_bounds, statistics, store_rows
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
 from attn_ops._backends.triton.mask import Tile, block_span, hides_any, read_tile, sees
 from attn_ops._backends.triton.paged_kv import head_offsets, load_block
@@ -104,9 +104,12 @@ def _differentiate_tile(
             recomputed = _recompute_block(at, call, sequence, tile, rows, block * config.block, config)
             delta += tl.sum(recomputed[1] * recomputed[2], 1)
     delta = tl.where(sighted, delta, 0.0) - tl.load(pointer(grad.lse, tl.float32) + index, grad.lse != 0, 0.0)
-    pairs = statistics(at, call, layout, sequence, tile.head, tile.token)
+    pairs = statistics(at, call, layout, sequence, tile.head, tile.token, config)
     tl.store(pairs, lse2, real)
     tl.store(pairs + 1, delta, real)
+    if config.key_ranges:
+        tl.store(seen_bounds(pairs), tl.where(sighted, tile.row_first, 0), real)
+        tl.store(seen_bounds(pairs) + 1, tl.where(sighted, tile.row_end, 0), real)
 
     grad_q = tl.full((config.tile, config.k_width), 0, tl.float32)
     for block in range(first_block, first_block + blocks):

@@ -11,11 +11,24 @@ from attn_ops._backends.triton.sequences import Sequence
 
 @triton.jit
 def statistics(
-    at: Addresses, call: Call, layout: Layout, sequence: Sequence, head: tl.tensor, token: tl.tensor
+    at: Addresses,
+    call: Call,
+    layout: Layout,
+    sequence: Sequence,
+    head: tl.tensor,
+    token: tl.tensor,
+    config: tl.constexpr,
 ) -> tl.tensor:
     """Pointers to each row's pair of lse in base 2 and delta."""
     first = tl.where(at.cu_seqlens_q != 0, sequence.q_start, sequence.number * call.max_q_len)
-    return pointer(at.scratch, tl.float32) + (head * layout.tokens + first + token).to(tl.int64) * 2
+    row = (head * layout.tokens + first + token).to(tl.int64)
+    return pointer(at.scratch, tl.float32) + row * (4 if config.key_ranges else 2)
+
+
+@triton.jit
+def seen_bounds(pairs: tl.tensor) -> tl.tensor:
+    """From `statistics`, pointers to each row's pair of first and end. Only calls with `key_ranges` have them."""
+    return (pairs + 2).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
