@@ -3,7 +3,7 @@
 #include "common/softmax.cuh"
 
 constexpr int QUADS = Config::QUADS;  // runs of 4 columns that a thread takes at once
-constexpr int LOADS_AT_ONCE = 4, ITEMS_PER_ROW = Config::V_DIM / (4 * QUADS);
+constexpr int WARPS = Config::THREADS / 32, LOADS_AT_ONCE = 4, ITEMS_PER_ROW = Config::V_DIM / (4 * QUADS);
 
 struct CombineSchedule {
   float unshift;  // of the attention kernel's weights
@@ -56,39 +56,54 @@ struct Partial {
   }
 };
 
-// Grid: (jobs, CTAs that share each job). The order of additions depends on the number of splits alone.
-extern "C" __global__ __launch_bounds__(Config::THREADS, 2) void attn_ops_combine(
-    const __grid_constant__ CombineParams params) {
+INLINE void combine(const CombineParams& params, const CombineJob& job, bool live) {
   const Problem& p = params.problem;
-  pdl_launch_dependents();
-  pdl_wait();
-  const CombineJob job = jobs(p)[blockIdx.x];
-  if (job.splits == 0) return;
-
   int items = job.rows.tokens * job.pack.value * ITEMS_PER_ROW, mine = ceil_div<u32>(items, job.parts * gridDim.y);
   int begin = (job.part * gridDim.y + blockIdx.y) * mine, end = min(begin + mine, items);
-  // Enough lanes share an item that all its splits are usually read at once: this kernel is nothing but latency.
-  int lane_bits = params.schedule.in_order ? 0 : min(32 - __clz((job.splits - 1) / LOADS_AT_ONCE), 5);
-  int warp_items = 32 >> lane_bits, first_split = lane_id() >> (5 - lane_bits);
+  // Enough threads share an item that all its splits are usually read at once: this kernel is nothing but latency.
+  // They are lanes of a warp first, as long as a warp's loads stay wide, and then warps.
+  int bits = params.schedule.in_order ? 0 : 32 - __clz((job.splits - 1) / LOADS_AT_ONCE);
+  int lane_bits = min(bits, Config::LANE_BITS), warp_bits = Config::LANE_BITS < 5 ? min(bits - lane_bits, 31 - __clz(WARPS)) : 0;
+  int warp = threadIdx.x / 32, sharer = warp & ((1 << warp_bits) - 1), warp_items = 32 >> lane_bits;
+  int first_split = sharer << lane_bits | lane_id() >> (5 - lane_bits);
+  bits = lane_bits + warp_bits;
 
-  for (int first = begin + threadIdx.x / 32 * warp_items; first < end; first += Config::THREADS / 32 * warp_items) {
-    u32 item = first + (lane_id() & (warp_items - 1)), column = item % ITEMS_PER_ROW * 4;
+  for (int first = begin; first < end; first += Config::THREADS >> bits) {
+    u32 item = first + (warp >> warp_bits) * warp_items + (lane_id() & (warp_items - 1)), column = item % ITEMS_PER_ROW * 4;
     Row row(job.rows, job.pack, item / ITEMS_PER_ROW);
-    bool exists = item < end && row.exists;
+    bool exists = live && item < end && row.exists;
     float sink = exists ? sink_of(p, row.head) : 0;
 
     Partial total;
-    NO_UNROLL for (int next = first_split; exists && next < job.splits; next += LOADS_AT_ONCE << lane_bits) {
+    NO_UNROLL for (int next = first_split; next < job.splits; next += LOADS_AT_ONCE << bits) {
       Partial splits[LOADS_AT_ONCE];
       UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i)
-        if (int split = next + (i << lane_bits); split < job.splits) splits[i].read(p, job, split, row.index, column);
+        if (int split = next + (i << bits); exists && split < job.splits) splits[i].read(p, job, split, row.index, column);
       UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i) total.add(splits[i]);
     }
     NO_UNROLL for (int bit = warp_items; bit < 32; bit *= 2) total.add(total.of_lane(bit));
-    if (!exists || first_split) continue;
+    if (warp_bits) {
+      __shared__ alignas(Partial) char room[WARPS][sizeof(Partial) * (32 >> Config::LANE_BITS)];
+      auto total_of = [&](int warp) -> Partial& { return reinterpret_cast<Partial*>(room[warp])[lane_id()]; };
+      if (lane_id() < warp_items) total_of(warp) = total;
+      __syncthreads();
+      NO_UNROLL for (int other = 1; !first_split && other < 1 << warp_bits; ++other) total.add(total_of(warp + other));
+      __syncthreads();
+    }
+    exists &= !first_split;
 
     auto [factor, lse] = finish_row(total.row_max, total.sum, params.schedule.unshift, sink);
-    total.store(p.tensors.out + p.layout.out(job.rows.seq, row.token, row.head) + column, factor);
-    if (p.tensors.lse && column == 0) p.tensors.lse[p.layout.lse(job.rows.seq, row.token, row.head)] = lse;
+    if (exists) total.store(p.tensors.out + p.layout.out(job.rows.seq, row.token, row.head) + column, factor);
+    if (exists && p.tensors.lse && column == 0) p.tensors.lse[p.layout.lse(job.rows.seq, row.token, row.head)] = lse;
+  }
+}
+
+// Grid: (jobs, CTAs that share each job). The order of additions depends on the number of splits alone.
+extern "C" __global__ __launch_bounds__(Config::THREADS, 1024 / Config::THREADS) void attn_ops_combine(const __grid_constant__ CombineParams params) {
+  pdl_launch_dependents();
+  CombineJob job = {{0, 0, 0, 1, 1}, {1, 1u << 31, 31}, 8, 0, 0, 0, 0, 1};
+  NO_UNROLL for (int live = !Config::REHEARSES; live < 2; ++live) {
+    if (live) pdl_wait(), job = jobs(params.problem)[blockIdx.x];
+    if (job.splits) combine(params, job, live);
   }
 }

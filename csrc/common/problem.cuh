@@ -30,15 +30,27 @@ struct KeyStrides {
   u32 token, inner;
 };
 
+// An entry of an index vector, as loaded. Nothing waits for it until its value is asked for, so loads can overlap.
+struct Index {
+  int low = 0, high = 0;
+  bool wide = false;
+
+  INLINE i64 value() const { return i64(wide ? high : low >> 31) << 32 | u32(low); }
+  INLINE int clamped(int limit) const { return clamp<i64>(value(), 0, limit); }
+};
+
 // An int32 or int64 vector.
 struct IndexLayout {
   i64 stride, wide;  // stride in bytes
 
-  INLINE i64 read(const char* data, int i) const {
-    const char* entry = data + i * stride;
-    return wide ? *reinterpret_cast<const i64*>(entry) : *reinterpret_cast<const int*>(entry);
+  // Gives `otherwise` if there is no such vector.
+  INLINE Index load(const char* data, int i, int otherwise = 0) const {
+    const int* entry = reinterpret_cast<const int*>(data + i * stride);
+    Index index = {otherwise, 0, bool(wide)};
+    if (data) index.low = entry[0];
+    if (wide) index.high = entry[1];
+    return index;
   }
-  INLINE int read_clamped(const char* data, int i, int limit) const { return clamp<i64>(read(data, i), 0, limit); }
 };
 
 // Division of a number below 2^31 by multiplication.

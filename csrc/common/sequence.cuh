@@ -13,24 +13,31 @@ struct Range {
 // Packed q has two more sequences, -1 and `batch`, with no keys: the rows before the first offset and after the last.
 INLINE bool is_padding(const Problem& p, int seq) { return u32(seq) >= u32(p.layout.batch); }
 
-INLINE Range queries_of(const Problem& p, int seq) {
+// A sequence's entry in a vector of offsets, and the next.
+struct Offsets {
+  Index first, end;
+
+  INLINE Range clamped(int limit) const {
+    int start = first.clamped(limit);
+    return {start, max(start, end.clamped(limit))};
+  }
+};
+
+// Along q's token dimension.
+INLINE Offsets load_query_offsets(const Problem& p, int seq) {
   const auto& [tensors, layout] = p;
-  if (!tensors.cu_seqlens_q) return {0, layout.max_q_len};
-  auto offset = [&](int i) { return layout.cu_seqlens_q.read_clamped(tensors.cu_seqlens_q, i, layout.max_q_len); };
-  int first = offset(max(seq, 0)), end = offset(min(seq + 1, layout.batch));
-  if (seq < 0) first = 0;
-  if (seq == layout.batch) end = layout.max_q_len;
-  return {first, max(first, end)};
+  Offsets offsets = {{0}, {layout.max_q_len}};
+  if (seq >= 0) offsets.first = layout.cu_seqlens_q.load(tensors.cu_seqlens_q, seq);
+  if (seq < layout.batch) offsets.end = layout.cu_seqlens_q.load(tensors.cu_seqlens_q, seq + 1, layout.max_q_len);
+  return offsets;
 }
+INLINE Range queries_of(const Problem& p, int seq) { return load_query_offsets(p, seq).clamped(p.layout.max_q_len); }
 
 // Along packed k's token dimension; from 0 otherwise. `seq` is not padding.
-INLINE Range keys_of(const Problem& p, int seq) {
+INLINE Offsets load_key_offsets(const Problem& p, int seq) {
   const auto& [tensors, layout] = p;
-  if (tensors.seq_lens) return {0, layout.seq_lens.read_clamped(tensors.seq_lens, seq, layout.capacity)};
-  if (!tensors.cu_seqlens_k) return {0, layout.capacity};
-  auto offset = [&](int i) { return layout.cu_seqlens_k.read_clamped(tensors.cu_seqlens_k, i, layout.capacity); };
-  int first = offset(seq);
-  return {first, max(first, offset(seq + 1))};
+  if (!tensors.cu_seqlens_k) return {{0}, layout.seq_lens.load(tensors.seq_lens, seq, layout.capacity)};
+  return {layout.cu_seqlens_k.load(tensors.cu_seqlens_k, seq), layout.cu_seqlens_k.load(tensors.cu_seqlens_k, seq + 1)};
 }
 
 // Which keys a sequence's queries see. Query i stands at `position + i`.
@@ -52,7 +59,8 @@ struct Sequence {
 INLINE Sequence read_sequence(const Problem& p, int seq) {
   const auto& [tensors, layout] = p;
   int b = clamp(seq, 0, layout.batch - 1);
-  Range queries = queries_of(p, seq), keys = keys_of(p, b);
+  Offsets query_offsets = load_query_offsets(p, seq), key_offsets = load_key_offsets(p, b);
+  Range queries = query_offsets.clamped(layout.max_q_len), keys = key_offsets.clamped(layout.capacity);
   int q_len = queries.size(), k_len = keys.size();
   Range live = {0, is_padding(p, seq) ? 0 : k_len};
   bool draft = q_len <= layout.draft_width;
@@ -60,12 +68,12 @@ INLINE Sequence read_sequence(const Problem& p, int seq) {
     Range window = {-FAR, layout.window_right < 0 ? FAR : k_len - q_len + 1};
     return {queries, keys.first, {live, window, k_len - q_len}, draft};
   }
-  if (tensors.seq_starts) live.first = layout.seq_starts.read_clamped(tensors.seq_starts, b, FAR);
-  if (tensors.seq_ends) live.end = layout.seq_ends.read_clamped(tensors.seq_ends, b, live.end);
+  Index start = layout.seq_starts.load(tensors.seq_starts, b), end = layout.seq_ends.load(tensors.seq_ends, b, FAR);
+  Index given_position = layout.q_positions.load(tensors.q_positions, b, k_len - q_len);
+  live = {start.clamped(FAR), end.clamped(live.end)};
 
   // Positions and windows may be of any size, so they meet in 64 bits. What lies beyond FAR is beyond every key.
-  i64 position = k_len - q_len;
-  if (tensors.q_positions) position = clamp(layout.q_positions.read(tensors.q_positions, b), -(1ll << 62), 1ll << 62);
+  i64 position = clamp(given_position.value(), -(1ll << 62), 1ll << 62);
   auto near = [](i64 key) { return int(clamp<i64>(key, -FAR, FAR)); };
   Range window = {layout.window_left < 0 ? -FAR : near(position - layout.window_left),
                   layout.window_right < 0 ? FAR : near(position + layout.window_right + 1)};

@@ -84,13 +84,19 @@ struct Cursor {
   }
 };
 
-// The CTA measures the line, and each warp gets a cursor before the run in which its range begins.
+// The CTA measures the line, and each warp gets a cursor at the run in which its range begins.
 INLINE Cursor find_range(const DecodeParams& params, const Team& team) {
+  constexpr int KEPT = Config::KEPT;  // in a small batch, reading a sequence again would show in the time
   __shared__ Line<MOST_THREADS> line;
+  __shared__ DecodeWork first_works[KEPT + 1];
   const StreamK& stream_k = params.schedule.stream_k;
   Range run = stream_k.run(threadIdx.x);
   i64 cost = 0;
-  NO_UNROLL for (int seq = run.first; seq < run.end; ++seq) cost += read_work(params, seq).cost();
+  NO_UNROLL for (int seq = run.first; seq < run.end; ++seq) {
+    DecodeWork work = read_work(params, seq);
+    if (threadIdx.x < KEPT && seq == run.first) first_works[threadIdx.x] = work;
+    cost += work.cost();
+  }
   line.add_run(cost);
   __syncthreads();
 
@@ -100,6 +106,11 @@ INLINE Cursor find_range(const DecodeParams& params, const Team& team) {
   cursor.range_size = stream_k.range_size(max(search.total - START_COST, 1ll));
   auto [thread, start] = search.find(START_COST + team.range * cursor.range_size);
   cursor.seq = stream_k.run(thread).first - 1, cursor.start = start;
+  if (thread < KEPT && start + START_COST < cursor.range_size && cursor.seq + 1 < stream_k.sequences.end) {
+    ++cursor.seq, cursor.start += START_COST, cursor.work = first_works[thread];
+    if (cursor.start < 0) cursor.skip_earlier_ranges(params.schedule);
+    cursor.end_iteration = cursor.iteration;
+  }
   return cursor;
 }
 

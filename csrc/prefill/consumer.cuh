@@ -5,28 +5,33 @@
 #include "prefill/store.cuh"
 #include "ptx/wgmma.cuh"
 
-// Turns this warp's 16 rows of q into float16, in place, with the sign of `k_scale`. Gives what each of the thread's
-// two rows is then short of.
-INLINE void scale_queries(char (&q)[K_PANELS][Q_PANEL_BYTES], float k_scale, float (&fp8_scale)[2]) {
-  u32 row = (threadIdx.x - 128) / 32 * 16 + lane_id() % 16, m[4];
-  auto columns = [&](int i) {
-    return shared_address(q[i / 4]) + row * PANEL_ROW_BYTES + swizzled(row, i % 4 * 2 + lane_id() / 16);
-  };
+using Queries = u32[DIM / 16][4];  // a warp's 16 rows, as a product's left operand
+using QueryPanels = char[K_PANELS][Q_PANEL_BYTES];
+
+// Of this lane's row among columns `16 * i` onward, for `load_matrices`.
+INLINE u32 query_address(QueryPanels& q, int i) {
+  u32 row = consumer_warp() * 16 + lane_id() % 16;
+  return shared_address(q[i / 4]) + row * PANEL_ROW_BYTES + swizzled(row, i % 4 * 2 + lane_id() / 16);
+}
+
+// Turns this warp's rows into float16, with the sign of `k_scale`, where the products will read them. Gives what each
+// of the thread's two rows is then short of.
+INLINE void scale_queries(QueryPanels& panels, Queries& q, float k_scale, float (&fp8_scale)[2]) {
   QueryScale<ELEMENT> scales[2];
   UNROLL for (int i = 0; i < DIM / 16; ++i) {
-    load_matrices(m, columns(i));
-    UNROLL for (int j = 0; j < 4; ++j) scales[j % 2].measure(m[j]);
+    if (!Config::Q_IN_REGISTERS) load_matrices(q[i], query_address(panels, i));
+    UNROLL for (int j = 0; j < 4; ++j) scales[j % 2].measure(q[i][j]);
   }
   UNROLL for (int r = 0; r < 2; ++r) {
     scales[r].choose();
     scales[r].up = copysignf(scales[r].up, k_scale), fp8_scale[r] = scales[r].down * fabsf(k_scale);
   }
   UNROLL for (int i = 0; i < DIM / 16; ++i) {
-    load_matrices(m, columns(i));
-    UNROLL for (int j = 0; j < 4; ++j) m[j] = scales[j % 2].to_float16(m[j]);
-    store_matrices(columns(i), m);
+    if (!Config::Q_IN_REGISTERS) load_matrices(q[i], query_address(panels, i));
+    UNROLL for (int j = 0; j < 4; ++j) q[i][j] = scales[j % 2].to_float16(q[i][j]);
+    if (!Config::Q_IN_REGISTERS) store_matrices(query_address(panels, i), q[i]);
   }
-  fence_async_proxy();
+  if (!Config::Q_IN_REGISTERS) fence_async_proxy();
 }
 
 struct Consumer {
@@ -39,6 +44,7 @@ struct Consumer {
   Range clear;  // first keys of blocks that need no mask, the end included
   bool output_begun;
 
+  Queries queries;  // if Q_IN_REGISTERS
   Scores s;
   float offset[2];
   Weights weights;
@@ -53,9 +59,9 @@ struct Consumer {
   }
   INLINE void pass_turn() { named_arrive(rank + 1 == WARPGROUPS ? 1 : 2 + rank, 256); }
 
-  // What cp.async has written must be fenced before the tensor cores read it, and its producers have not waited for it.
+  // What the gather warps wrote must be fenced before the tensor cores read it. Here that is cheaper than there.
   static INLINE void fence_gathered_block() {
-    if constexpr (GATHER && !FP8 && Config::FENCE) fence_async_proxy();
+    if constexpr (GATHER) fence_async_proxy();
   }
 
   // Returns whether this warpgroup has rows in it. `blocks_left` is 0 after the last tile.
@@ -66,8 +72,13 @@ struct Consumer {
     if (!blocks_left || uniform(tile.rows.tokens * tile.pack.value) <= 64 * rank) return false;
     first_key = uniform(tile.first_key), clear = {uniform(tile.clear.first), uniform(tile.clear.end) - BLOCK_KEYS};
     float fp8_scale[2] = {1, 1};
-    if (FP8 && row_of_warp_exists(tile))
-      scale_queries(shared.q[tile_number % Q_STAGES], k_scale_of(params.problem, tile.kv_head), fp8_scale);
+    QueryPanels& panels = shared.q[tile_number % Q_STAGES];
+    if constexpr (Config::Q_IN_REGISTERS) {
+      UNROLL for (int i = 0; i < DIM / 16; ++i) load_matrices(queries[i], query_address(panels, i));
+      __syncwarp();
+      shared.q_ring.release(tile_number);
+    }
+    if (FP8 && row_of_warp_exists(tile)) scale_queries(panels, queries, k_scale_of(params.problem, tile.kv_head), fp8_scale);
     UNROLL for (int r = 0; r < 2; ++r)
       begin_scores(mods[r], params.problem, tile.rows, tile.sequence, row_of_thread(tile, r), fp8_scale[r]);
     return true;
@@ -94,7 +105,8 @@ struct Consumer {
     wgmma_fence();
     UNROLL for (int i = 0; i < DIM / 16; ++i) {
       auto columns = [&](u32 panel_stride) { return i / 4 * panel_stride + i % 4 * 32; };
-      wgmma<OPERAND, 0>(s, q + columns(Q_PANEL_BYTES), k + columns(Keys::PANEL_STRIDE), i);
+      if constexpr (Config::Q_IN_REGISTERS) wgmma<OPERAND, 0>(s, queries[i], k + columns(Keys::PANEL_STRIDE), i);
+      else wgmma<OPERAND, 0>(s, q + columns(Q_PANEL_BYTES), k + columns(Keys::PANEL_STRIDE), i);
     }
     wgmma_commit();
   }
@@ -124,7 +136,7 @@ struct Consumer {
     const ScoreModLayout& layout = params.problem.layout.score_mod;
     pin(s);
     shared.k_ring.release(use);
-    if (blocks_left == 1) shared.q_ring.release(tile_number);
+    if (!Config::Q_IN_REGISTERS && blocks_left == 1) shared.q_ring.release(tile_number);
     modify_scores(s, offset, layout, mods, first_key);
     if (__builtin_expect(first_key < clear.first || first_key > clear.end, FIRST))
       mask_scores(s, params.problem, shared.tile(tile_number), first_key);
@@ -142,7 +154,7 @@ struct Consumer {
   }
 
   INLINE void store(const OnlineSoftmax& finished) {
-    store_tile(params.problem, shared.tile(tile_number - 1), o, finished, shared.staging[(threadIdx.x - 128) / 32]);
+    store_tile(params.problem, shared.tile(tile_number - 1), o, finished, shared.staging[consumer_warp()]);
   }
 
   // FIRST: the scores open a tile, and the output closes the one before.

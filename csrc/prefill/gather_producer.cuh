@@ -65,8 +65,7 @@ struct GatherProducer {
   }
 
   static INLINE void hand_over(Barrier& full) {
-    if constexpr (FP8) fence_async_proxy();
-    else full.hold_for_copies();  // and the consumers fence
+    if constexpr (!FP8) full.hold_for_copies();
     __syncwarp();
     if (lane_id() == 0) full.arrive();
   }
@@ -88,36 +87,37 @@ struct GatherProducer {
     wait_for_all_copies();
   }
 
-  // A landing stage is refilled as soon as it has been widened.
+  // A landing stage is refilled as soon as it has been widened. Values run one block behind keys, which is the order in
+  // which their stages come free, and in which they are needed.
   INLINE void widen_blocks() {
-    constexpr int VALUES_OFFSET = WARP_KEYS * 64 * K_PANELS;
-    int first_live[LANDING_STAGES];  // of the blocks on their way, the oldest first; -1 for no block
+    constexpr int VALUES_OFFSET = WARP_KEYS * 64 * K_PANELS, ON_THEIR_WAY = LANDING_STAGES + 1;
+    int first_live[ON_THEIR_WAY];  // of blocks `use - 1` onward; -1 for no block
     UNROLL for (int& first : first_live) first = -1;
-    Lookup next = look_up_next_block();
-    NO_UNROLL for (int use = -LANDING_STAGES; use < 0 || first_live[0] >= 0; ++use) {
-      Lookup lookup = next;
-      bool copies = lookup.kv_head >= 0;
-      if (copies) next = look_up_next_block();
-      char* landing = shared.landing[warp][u32(use + LANDING_STAGES) % LANDING_STAGES];
-      if (use >= 0) {
+    Lookup values = {.kv_head = -1}, next = look_up_next_block();
+    NO_UNROLL for (int use = -LANDING_STAGES; use <= 0 || first_live[0] >= 0; ++use) {
+      Lookup keys = next;
+      if (keys.kv_head >= 0) next = look_up_next_block();
+      char* landing = shared.landing[warp][u32(use) % LANDING_STAGES];
+      if (first_live[1] >= 0) {
         wait_for_copies<2 * LANDING_STAGES - 1>();
         Barrier& full = shared.k_ring.wait_until_free(use);
         widen<GatheredKeys>(shared.k[u32(use) % STAGES].bytes, landing);
         hand_over(full);
       }
-      if (copies) copy<GatheredKeys>(landing, p.tensors.k, p.layout.k, lookup);
+      if (keys.kv_head >= 0) copy<GatheredKeys>(landing, p.tensors.k, p.layout.k, keys);
       commit_copies();
-      if (use >= 0) {
+      if (first_live[0] >= 0) {
         wait_for_copies<2 * LANDING_STAGES - 1>();
-        Barrier& full = shared.v_ring.wait_until_free(use);
-        widen<GatheredValues>(shared.v[u32(use) % STAGES].bytes, landing + VALUES_OFFSET);
-        GatheredValues::zero_dead_keys(shared.v[u32(use) % STAGES].bytes, warp, {first_live[0]});
+        Barrier& full = shared.v_ring.wait_until_free(use - 1);
+        char* block = shared.v[u32(use - 1) % STAGES].bytes;
+        widen<GatheredValues>(block, landing + VALUES_OFFSET);
+        GatheredValues::zero_dead_keys(block, warp, {first_live[0]});
         hand_over(full);
       }
-      if (copies) copy<GatheredValues>(landing + VALUES_OFFSET, p.tensors.v, p.layout.v, lookup);
+      if (values.kv_head >= 0) copy<GatheredValues>(landing + VALUES_OFFSET, p.tensors.v, p.layout.v, values);
       commit_copies();
-      UNROLL for (int i = 1; i < LANDING_STAGES; ++i) first_live[i - 1] = first_live[i];
-      first_live[LANDING_STAGES - 1] = copies ? lookup.live.first : -1;
+      UNROLL for (int i = 1; i < ON_THEIR_WAY; ++i) first_live[i - 1] = first_live[i];
+      first_live[ON_THEIR_WAY - 1] = keys.kv_head >= 0 ? keys.live.first : -1, values = keys;
     }
   }
 };

@@ -7,7 +7,8 @@ constexpr int DIM = Config::DIM, V_DIM = Config::V_DIM, BLOCK_KEYS = Config::BLO
 constexpr int WARPGROUPS = Config::WARPGROUPS, STAGES = Config::STAGES, Q_STAGES = Config::Q_STAGES;
 constexpr bool FP8 = Config::FP8, GATHER = Config::GATHER, INTERLEAVED = Config::INTERLEAVED;
 
-constexpr int TILE_ROWS = 64 * WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS, THREADS = 128 * (1 + WARPGROUPS);
+constexpr int TILE_ROWS = 64 * WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS;
+constexpr int PRODUCER_THREADS = 128, THREADS = PRODUCER_THREADS + 128 * WARPGROUPS;
 constexpr Dtype OPERAND = FP8 ? Dtype::float16 : ELEMENT;  // what the matrix instructions multiply
 
 // A way to cut a sequence's rows into tiles: along its tokens, and into sets of `pack` heads of one GQA group.
@@ -22,14 +23,23 @@ struct Tiling {
 // at the same time.
 struct Gangs {
   StreamK stream_k;  // a range to a gang
+  int scatter;
   int bits;          // log 2 of the CTAs in one
+
+  // Neighbouring SMs share a path to L2, which they would saturate if they all had stretches that are bound by memory.
+  // So neighbouring gangs take ranges `scatter` apart.
+  INLINE int place_of(int cta) const {
+    int gang = cta >> bits, far = gang * scatter, range = far - stream_k.ranges.divide(far) * stream_k.ranges.value;
+    return gang < stream_k.ranges.value ? cta + ((range - gang) << bits) : cta;
+  }
 };
 
 // The line counts keys in fours, times a weight.
 struct Costs {
-  int tile;        // of opening and storing one
-  int weights[3];  // for a tile that keeps 1, 2 or 3 warpgroups busy
-  int margins[3];  // likewise: a shorter split would save less than it costs
+  int weights[3];   // for a tile that keeps 1, 2 or 3 warpgroups busy
+  int openings[3];  // likewise: of opening and storing one
+  int margins[3];   // likewise: a shorter split would save less than it costs
+  int splitting;    // of storing partial results and combining them
   int from_dram;   // the weight where tiles share keys, but neither a gang nor L2 holds them together
   int empty;       // of passing over a sequence with no queries
   int min_range;
@@ -43,6 +53,7 @@ struct PrefillSchedule {
   int k_page_octets, v_page_octets;  // the page strides in runs of 8 keys, if INTERLEAVED
   int keys_in_l2;                    // how many keys and values of one head should be in use at once
   Order order;
+  int stagger;  // where no CTA has a second tile: the clocks that one waits for each block that it is shorter
   Gangs gangs[2];  // the device takes the faster of the first `gang_choices`
   int gang_choices;
   Costs costs;

@@ -2,13 +2,12 @@
 // A persistent CTA has a scheduler warp, three producer warps and WARPGROUPS consumer warpgroups.
 #include "prefill/consumer.cuh"
 #include "prefill/gather_producer.cuh"
-#include "prefill/survey.cuh"
+#include "prefill/scheduler.cuh"
 #include "prefill/tma_producer.cuh"
-#include "prefill/whole_tiles.cuh"
 
-constexpr int PRODUCER_REGISTERS = GATHER ? 72 : WARPGROUPS == 2 ? 56 : 32;
-constexpr int CONSUMER_REGISTERS = GATHER ? 216 : WARPGROUPS == 2 ? 224 : 160;
-static_assert(!GATHER || WARPGROUPS == 2);
+// What the consumers leave of a thread's share at launch.
+constexpr int CONSUMER_REGISTERS = Config::CONSUMER_REGISTERS, LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
+constexpr int PRODUCER_REGISTERS = (LAUNCH_REGISTERS * THREADS - CONSUMER_REGISTERS * 128 * WARPGROUPS) / PRODUCER_THREADS / 8 * 8;
 
 INLINE void set_up(const PrefillParams& params, Shared& shared) {
   if (threadIdx.x == THREADS - 32) {
@@ -54,14 +53,14 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attn_ops_prefill(const 
   if (stream_k && warp < params.schedule.gangs[0].stream_k.warps) measure_line(params, shared.survey());
   __syncthreads();
 
-  if (warp < 4) {
+  if (warp < PRODUCER_THREADS / 32) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp) produce(params, shared, warp - 1);
     else if (stream_k) schedule_range(params, shared);
     else schedule_whole_tiles(params, shared);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    Consumer{params, shared, warp / 4 - 1}.run();
+    Consumer{params, shared, warp / 4 - PRODUCER_THREADS / 128}.run();
   }
 }
 

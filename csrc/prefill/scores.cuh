@@ -12,13 +12,15 @@ INLINE constexpr int row_of(int i) { return i / 2 % 2; }
 INLINE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 INLINE int lane_column() { return lane_id() % 4 * 2; }
 
-// This thread's row `r` of the tile. The first warpgroup is not a consumer.
+INLINE u32 consumer_warp() { return (threadIdx.x - PRODUCER_THREADS) / 32; }
+
+// This thread's row `r` of the tile.
 INLINE Row row_of_thread(const Tile& tile, int r) {
-  return Row(tile.rows, tile.pack, (threadIdx.x - 128) / 32 * 16 + lane_id() / 4 + 8 * r);
+  return Row(tile.rows, tile.pack, consumer_warp() * 16 + lane_id() / 4 + 8 * r);
 }
 
 INLINE bool row_of_warp_exists(const Tile& tile) {
-  return uniform((threadIdx.x - 128) / 32 * 16 < tile.rows.tokens * tile.pack.value);
+  return uniform(consumer_warp() * 16 < tile.rows.tokens * tile.pack.value);
 }
 
 // Afterwards a score is (s + offset) * pending scale.

@@ -1,6 +1,7 @@
 // The prefill kernel's shared memory, and the queue through which its scheduler tells the other warps what to do.
 #pragma once
 #include "prefill/split_tiles.cuh"
+#include "prefill/whole_tiles.cuh"
 #include "ptx/copy.cuh"
 
 constexpr int K_PANELS = ceil_div(DIM, 64), V_PANELS = ceil_div(V_DIM, 64);  // 64 columns each: one swizzle wide
@@ -32,11 +33,12 @@ INLINE u32 swizzled(u32 row, u32 chunk) { return (chunk ^ row % 8) * 16; }
 // What the CTA measures before any key is loaded.
 constexpr int SURVEY_THREADS = 320;
 struct Survey {
+  CostSpread spreads[SURVEY_THREADS / 32];
   Line<SURVEY_THREADS> lines[2];               // for each choice of gangs
   PrefillWork first_works[2][SURVEY_THREADS];  // of each thread's run
 };
 
-// The gather warps look up to LANDING_STAGES + 1 blocks ahead, which may be as many tiles. They must not wait for a
+// The gather warps look up keys LANDING_STAGES + 1 blocks ahead, which may be as many tiles. They must not wait for a
 // tile whose description waits for the consumers.
 constexpr u32 TILES_AHEAD = GATHER ? LANDING_STAGES + 1 : 0;
 // The scheduler is at most 2 + Q_STAGES + TILES_AHEAD tiles ahead of the oldest in use, so the queue needs no release.

@@ -42,7 +42,7 @@ INLINE PrefillWork read_work(const Problem& p, const PrefillSchedule& schedule, 
   const Tiling& tiling = schedule.tilings[schedule.tiling_of(sequence.queries)];
   int tile_tokens = tiling.tile_tokens.value, busy = (min(q_len, tile_tokens) * tiling.pack.value - 1) >> 6;
   work.token_tiles = token_tiles(tiling, sequence.queries), work.head_sets = tiling.head_sets.value;
-  work.gang_bits = gang_bits, work.opening = costs.tile;
+  work.gang_bits = gang_bits, work.opening = costs.openings[busy];
   work.weight = costs.weights[busy], work.margin = costs.margins[busy];
 
   auto keys_of_first = [&](int queries) {
@@ -68,8 +68,22 @@ INLINE PrefillWork read_work(const Problem& p, const PrefillSchedule& schedule, 
   return work;
 }
 
-INLINE i64 range_size(const PrefillSchedule& schedule, const Gangs& gangs, i64 total) {
-  return max(gangs.stream_k.range_size(max(total, 1ll)), i64(schedule.costs.min_range));
+// The least and the greatest cost of a unit.
+struct CostSpread {
+  u32 least = ~0u, most = 0;
+
+  INLINE void add(const CostSpread& other) { least = min(least, other.least), most = max(most, other.most); }
+  INLINE void add_units_of(const PrefillWork& work) {
+    if (work.token_tiles) add({u32(work.unit_cost(0)), u32(work.opening + work.weight * work.most_keys)});
+  }
+};
+
+// In an even batch, slightly longer ranges may hold whole units, and leave nothing to combine.
+INLINE i64 range_size(const PrefillSchedule& schedule, const Gangs& gangs, i64 total, const CostSpread& spread) {
+  i64 size = max(gangs.stream_k.range_size(max(total, 1ll)), i64(schedule.costs.min_range));
+  if (spread.least != spread.most || size > FAR) return size;
+  u32 whole = ceil_div<u32>(size, spread.most) * spread.most;
+  return whole <= size + size / 32 + schedule.costs.splitting ? whole : size;
 }
 
 // One CTA's way along its gang's range. `Queue` has `Tile& next()` and `push()`.
@@ -77,7 +91,7 @@ template <class Queue> struct RangeWalk {
   const Problem& p;
   const PrefillSchedule& schedule;
   const Gangs& gangs;
-  int cta;
+  int cta;  // by `place_of`
   i64 size;
   PrefillWork& work;  // of the sequence at hand
   Queue& queue;

@@ -34,7 +34,7 @@ struct TmaProducer {
       blocks_left = uniform(tile.blocks);
       if (!blocks_left) return;
       first_key = uniform(tile.first_key), kv_head = uniform(tile.kv_head), first_lane = 0;
-      policy = l2_policy(Config::EVICT_FIRST && uniform(tile.read_once));
+      policy = l2_policy(uniform(tile.read_once));
     NO_UNROLL for (; blocks_left; --blocks_left, ++use, first_key -= BLOCK_KEYS) {
         if (first_lane == 0) place = place_of_run(p, tile, first_key, page_octets);
         load(tile);

@@ -1,9 +1,7 @@
 // The order for calls with many tiles that are alike, where no tile need be split: longest first, and in sections that
 // fit in L2. Tiles are numbered sequence after sequence, so a CTA's tiles only ever lie further on in the batch.
 #pragma once
-#include "prefill/shared.cuh"
-
-INLINE int* tile_counter(const Problem& p) { return reinterpret_cast<int*>(p.tensors.scratch); }
+#include "prefill/tile.cuh"
 
 INLINE u32 count_tiles(const PrefillSchedule& schedule, Range queries) {
   const Tiling& tiling = schedule.tilings[schedule.tiling_of(queries)];
@@ -16,44 +14,18 @@ struct TileSet {
   u32 sequences, index;  // `index` is that of one tile among them
 };
 
-// A window of 32 packed sequences, one to a lane, that slides along the batch.
-struct BatchScan {
-  int first_seq = -1 - 32;
-  u32 tiles = 0, end = 0;  // this lane's, and their number up to and including this lane's
-
-  INLINE u32 total() const { return __shfl_sync(ALL_LANES, end, 31); }
-
-  INLINE bool find(const PrefillParams& params, u32 index, TileSet& set) {
-    const Problem& p = params.problem;
-    if (!p.tensors.cu_seqlens_q) {
-      set = {0, u32(p.layout.batch), index};
-      return index < p.layout.batch * count_tiles(params.schedule, {0, p.layout.max_q_len});
-    }
-    while (total() <= index) {
-      if ((first_seq += 32) > p.layout.batch) return false;
-      int seq = first_seq + lane_id();
-      tiles = seq <= p.layout.batch ? count_tiles(params.schedule, queries_of(p, seq)) : 0;
-      end = total() + sum_up_to_lane(tiles);
-    }
-    int owner = __ffs(__ballot_sync(ALL_LANES, end > index)) - 1;
-    u32 before = __shfl_sync(ALL_LANES, end - tiles, owner);
-    set = {first_seq + owner, 1, index - before};
-    return before <= index;  // or else the count has wrapped, which takes offsets that fall
-  }
-};
-
-INLINE void describe_tile_of_set(const PrefillParams& params, const TileSet& set, Tile& tile) {
-  const Problem& p = params.problem;
-  const PrefillSchedule& schedule = params.schedule;
-  Sequence sequence = read_sequence(p, set.first_seq);
+// `sequence` is the set's first.
+INLINE void describe_tile_of_set(const Problem& p, const PrefillSchedule& schedule, const TileSet& set, Sequence sequence, Tile& tile) {
   const Tiling& tiling = schedule.tilings[schedule.tiling_of(sequence.queries)];
   u32 along = token_tiles(tiling, sequence.queries), head_sets = set.sequences * tiling.head_sets.value;
-  u32 keys = p.tensors.cu_seqlens_k ? max(sequence.keys.live.end, 1) : p.layout.capacity;
 
-  u32 head_set = tiling.head_sets.value, tiles_after;
-  if (set.sequences == 1 && u64(keys) * p.layout.kv_heads <= schedule.keys_in_l2) {  // spares a short call 3 divisions
-    tiles_after = tiling.head_sets.divide(set.index), head_set = set.index - tiles_after * head_sets;
+  // Without the counter, rounds even out only if all the set's tiles are in one order of length.
+  u32 head_set, tiles_after;
+  if (schedule.order != Order::counter) {
+    tiles_after = set.sequences == 1 ? tiling.head_sets.divide(set.index) : set.index / head_sets;
+    head_set = set.index - tiles_after * head_sets;
   } else {
+    u32 keys = p.tensors.cu_seqlens_k ? max(sequence.keys.live.end, 1) : p.layout.capacity;
     u32 kv_heads = clamp(schedule.keys_in_l2 / keys, 1u, set.sequences * p.layout.kv_heads);
     u32 section = kv_heads * tiling.head_tiles.value;
     u32 first = set.index / (section * along) * section, within = set.index - first * along;
@@ -66,25 +38,5 @@ INLINE void describe_tile_of_set(const PrefillParams& params, const TileSet& set
                 tiles_after, tile);
 }
 
-INLINE void schedule_whole_tiles(const PrefillParams& params, Shared& shared) {
-  TileQueue queue{params, shared};
-  BatchScan scan;
-  u32 index = blockIdx.x;
-  for (u32 number = 0;; ++number) {
-    TileSet set;
-    bool found = scan.find(params, index, set);
-    if (lane_id() == 0) {
-      queue.next().blocks = 0;
-      if (found) describe_tile_of_set(params, set, queue.next());
-      queue.push();
-    }
-    __syncwarp();
-    if (!found) return;
-
-    // A tile claimed late goes to the CTA that will really be free first.
-    shared.tile_wanted.wait(number);
-    if (params.schedule.order == Order::counter)
-      index = gridDim.x + uniform(lane_id() ? 0 : atomicAdd(tile_counter(params.problem), 1));
-    else index = (number + 1) * gridDim.x + (number % 2 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-  }
-}
+// Rounds go back and forth across the CTAs.
+INLINE u32 fixed_tile(u32 round, u32 cta, u32 ctas) { return round * ctas + (round % 2 ? ctas - 1 - cta : cta); }

@@ -34,7 +34,9 @@ template <Dtype TYPE, int FIRST, int SECOND> INLINE u32 fp8_to_float16_pair(u32 
   u32 in_high_bytes = __byte_perm(bytes, 0, 0x0404 | FIRST << 4 | SECOND << 12), pair;
   if constexpr (TYPE == Dtype::float8_e5m2) return in_high_bytes;
 #if __CUDA_ARCH__ >= 890
-  u16 two = SECOND == FIRST + 1 ? bytes >> 8 * FIRST : __byte_perm(bytes, 0, FIRST | SECOND << 4);
+  u16 halves[2];  // the conversion takes either half of a register for free, but not the result of a shift
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
+  u16 two = SECOND == FIRST + 1 ? halves[FIRST / 2] : __byte_perm(bytes, 0, FIRST | SECOND << 4);
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two));
 #else
   // One more exponent bit leaves the value 2^8 too small. Only NaN's magnitude carries out when 1 is added.

@@ -74,8 +74,9 @@ extern "C" __global__ __launch_bounds__(Config::THREADS) void attn_ops_write_cac
   pdl_wait();
   if (row >= params.rows) return;
 
-  i64 slot = params.slot_layout.read(params.slots, token);
+  Index given = params.slot_layout.load(params.slots, token);
   keys.read(token, head), values.read(token, head);
+  i64 slot = given.value();
   if (u64(slot) >= params.slot_count) return;
   i64 page = u64(slot) / u64(params.page_size), in_page = slot - page * params.page_size;
   keys.write(page, in_page, head), values.write(page, in_page, head);

@@ -1,4 +1,4 @@
-// The prefill kernel's own stream-K code, with one CTA run after another. It takes the place of survey.cuh.
+// The prefill kernel's own division of work, with one CTA run after another. It takes the place of scheduler.cuh.
 #include <vector>
 
 #include "prefill/split_tiles.cuh"
@@ -32,18 +32,22 @@ extern "C" void walk(const Problem& p, const PrefillSchedule& schedule, int choi
   const Gangs& gangs = schedule.gangs[choice];
   const Range& sequences = gangs.stream_k.sequences;
   std::vector<i64> starts = {0};
-  for (int seq = sequences.first; seq < sequences.end; ++seq)
-    starts.push_back(starts.back() + read_work(p, schedule, gangs.bits, seq).total);
-  i64 size = range_size(schedule, gangs, starts.back());
-
-  for (int cta = 0; cta < ctas; ++cta) {
-    jobs(p)[cta].splits = 0;
-    i64 begin = (cta >> gangs.bits) * size;
-    if (begin >= starts.back()) continue;
-    int holder = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
-    int first = holder - holder % gangs.stream_k.run_length, seq = sequences.first + first;
+  CostSpread spread;
+  for (int seq = sequences.first; seq < sequences.end; ++seq) {
     PrefillWork work = read_work(p, schedule, gangs.bits, seq);
+    starts.push_back(starts.back() + work.total), spread.add_units_of(work);
+  }
+  i64 size = range_size(schedule, gangs, starts.back(), spread);
+
+  for (int block = 0; block < ctas; ++block) jobs(p)[gangs.place_of(block)].splits = 0;
+  for (int cta = 0; cta < ctas; ++cta) {
     ReportingQueue queue{cta, report};
-    RangeWalk<ReportingQueue>{p, schedule, gangs, cta, size, work, queue}.run(seq, starts[first] - begin);
+    i64 begin = (cta >> gangs.bits) * size;
+    if (begin < starts.back()) {
+      int holder = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
+      int first = holder - holder % gangs.stream_k.run_length, seq = sequences.first + first;
+      PrefillWork work = read_work(p, schedule, gangs.bits, seq);
+      RangeWalk<ReportingQueue>{p, schedule, gangs, cta, size, work, queue}.run(seq, starts[first] - begin);
+    }
   }
 }

@@ -1,7 +1,7 @@
 """The combine kernel, which ends split-KV, and the layout of the scratch that it reads."""
 
 import ctypes
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -23,8 +23,10 @@ class CombineConfig(KernelConfig):
 
     element: torch.dtype
     v_dim: int
-    threads: int
-    quads: int  # runs of 4 columns that a thread takes at once
+    threads: int = 256
+    rehearses: bool = True
+    quads: int = 1  # runs of 4 columns that a thread takes at once
+    lane_bits: int = 5  # log 2 of the most lanes that share them
 
 
 def partial_row_bytes(v_dim: int) -> int:
@@ -38,7 +40,7 @@ def first_row(p: Problem, jobs: int) -> int:
 
 def launch(p: Problem, jobs: int, weight_shift: int, tall: bool = False, ctas_each: int = 1) -> KernelLaunch:
     """`tall` tiles have too many rows to read with few threads, a few bytes at a time."""
-    config = CombineConfig(element=p.q.dtype, v_dim=p.v_dim, threads=512 if tall else 256, quads=2 if tall else 1)
-    config = overridden("combine", config)
+    config = CombineConfig(element=p.q.dtype, v_dim=p.v_dim)
+    config = overridden("combine", replace(config, threads=512, quads=2, lane_bits=2, rehearses=False) if tall else config)
     schedule = CombineSchedule(2.0**-weight_shift, tall and p.batch_invariant)
     return KernelLaunch(config, (jobs, ctas_each), config.threads, tail=bytes(schedule))

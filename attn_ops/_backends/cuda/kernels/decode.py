@@ -17,7 +17,7 @@ from attn_ops._problem import Problem
 
 FEATURES = {"sinks", "batch_invariant", "dropout_seed", *score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
 
-STATIC_BYTES = 8192  # of shared memory, beside the stages
+STATIC_BYTES = 11 << 10  # of shared memory, beside the stages
 INVARIANT_SPLIT_KEYS = 256  # the least, as in csrc/decode/schedule.cuh
 
 DecodeSchedule = struct(
@@ -48,6 +48,8 @@ class DecodeConfig(KernelConfig, score_mod.ScoreModFlags):
     team_warps: int = 4
     teams: int = 2
     stages: int = 2
+    kept: int = 64
+    normal: int = 0
 
     @property
     def shared_bytes(self) -> int:

@@ -3,6 +3,7 @@
 from ctypes import c_int32
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import count
 from math import gcd
 from typing import Any
 
@@ -26,12 +27,12 @@ KEYS_WORTH_SPLITTING = 2048
 SHORT_SEQUENCE_KEYS = 32
 
 Tiling = struct("Tiling", (Divisor, "pack tile_tokens head_tiles head_sets"))
-Gangs = struct("Gangs", (StreamK, "stream_k"), (c_int32, "bits"))
-Costs = struct("Costs", (c_int32, "tile"), (c_int32 * 3, "weights margins"), (c_int32, "from_dram empty min_range"))
+Gangs = struct("Gangs", (StreamK, "stream_k"), (c_int32, "scatter bits"))
+Costs = struct("Costs", (c_int32 * 3, "weights openings margins"), (c_int32, "splitting from_dram empty min_range"))
 PrefillSchedule = struct(
     "PrefillSchedule",
     (Tiling * 2, "tilings"),
-    (c_int32, "short_q_len k_page_octets v_page_octets keys_in_l2 order"),
+    (c_int32, "short_q_len k_page_octets v_page_octets keys_in_l2 order stagger"),
     (Gangs * 2, "gangs"),
     (c_int32, "gang_choices"),
     (Costs, "costs"),
@@ -66,8 +67,8 @@ class PrefillConfig(KernelConfig, score_mod.ScoreModFlags):
     stages: int = 2
     q_stages: int = 2
     interleaved: bool = False
-    evict_first: bool = True
-    fence: bool = True
+    q_in_registers: bool = False
+    consumer_registers: int = 216
 
     @property
     def tile_rows(self) -> int:
@@ -85,12 +86,16 @@ class PrefillConfig(KernelConfig, score_mod.ScoreModFlags):
 class BlockCosts:
     """For stream-K, in quarters of the time that a full tile takes over one block."""
 
-    tile: float = 3
     light: int = 3  # a block with one warpgroup busy
     full: int = 4
     from_dram: int = 6
+    light_opening: float = 3
+    full_opening: float = 5
     light_margin: float = 1.5
-    full_margin: float = 6
+    full_margin: float = 4
+    stagger: int = 1200
+    splitting: float = 6
+    scatter: float = 0.382
     empty: float = 1
     min_range: float = 3
 
@@ -109,11 +114,13 @@ def _gathers(p: Problem) -> bool:
 def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
     """The fastest on an H100. Where the softmax takes longer than the products, a third warpgroup fills the gaps."""
     if gather:
-        return {"block_keys": 96 if p.dim <= 128 else 48}
+        if p.dim == 64:
+            return {"block_keys": 96, "warpgroups": 3, "consumer_registers": 152}
+        return {"block_keys": 96 if p.dim <= 128 else 48, "consumer_registers": 216}
     if p.dim == 64:
-        return {"warpgroups": 3}
+        return {"warpgroups": 3, "consumer_registers": 160}
     if p.dim <= 128 and p.softcap:
-        return {"warpgroups": 3, "block_keys": 64}
+        return {"warpgroups": 3, "block_keys": 64, "consumer_registers": 152}
     return {"block_keys": 128 if p.v_dim <= 128 else 96 if p.v_dim <= 192 else 64}
 
 
@@ -131,6 +138,7 @@ def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
         weight_shift=8 if fp8 or p.q.dtype == torch.float16 else -20,
         gather=gather,
         whole_tiles=not (cached or gather),
+        q_in_registers=fp8 and 64 < p.dim <= 128,
         invariant=p.batch_invariant and cached,
         **_tile_shape(p, gather),
         **score_mod.flags(p, may_fold=True),
@@ -172,17 +180,19 @@ def _order(p: Problem, gpu: Gpu, config: PrefillConfig, fewest_tiles: int, most_
 
 
 def _costs(config: PrefillConfig) -> Any:
-    costs, block = overridden("costs", BlockCosts()), config.block_keys // 4
-    weights = (costs.light, costs.full if config.warpgroups == 2 else costs.light, costs.full)
-    margins = tuple(int(block * margin) for margin in (costs.light_margin, costs.full_margin, costs.full_margin))
-    return Costs(
-        int(block * costs.tile),
-        weights,
-        margins,
-        costs.from_dram,
-        int(block * costs.empty),
-        int(block * costs.min_range),
-    )
+    c = overridden("costs", BlockCosts(full_opening=7) if config.fp8 else BlockCosts())
+
+    def counts(*quarters: float) -> tuple[int, ...]:
+        return tuple(int(config.block_keys / 4 * each) for each in quarters)
+
+    weights = (c.light, c.full if config.warpgroups == 2 else c.light, c.full)
+    openings, margins = counts(c.light_opening, *[c.full_opening] * 2), counts(c.light_margin, *[c.full_margin] * 2)
+    return Costs(weights, openings, margins, *counts(c.splitting), c.from_dram, *counts(c.empty, c.min_range))
+
+
+def _scatter(ranges: int) -> int:
+    """A stride that visits every range. Near the golden section, any run of its steps is spread evenly."""
+    return next(stride for stride in count(max(1, round(overridden("costs", BlockCosts()).scatter * ranges))) if gcd(stride, ranges) == 1)
 
 
 def plan(p: Problem, gpu: Gpu) -> Plan:
@@ -202,6 +212,7 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
         v_page_octets=page_octets(p.v),
         keys_in_l2=gpu.l2_bytes // 3 // (p.stored_dtype.itemsize * (p.dim + p.v_dim)),
         order=order,
+        stagger=overridden("costs", BlockCosts()).stagger * (most_tiles <= gpu.sms),
     )
     q_maps = [query_map(p, pack, tokens) for pack, tokens, _, _ in tilings]
     k_maps = [None if config.gather else key_map(p, name, config.copy_keys, config.interleaved) for name in "kv"]
@@ -226,7 +237,7 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     widths += [4] * (widths == [1] and p.capacity > schedule.keys_in_l2 and p.max_q_len * p.group > config.tile_rows)
     for choice, width in enumerate(widths):
         line = stream_k(sequences_of(p), SURVEY_THREADS, gpu.sms // width, first_row, partial_rows)
-        schedule.gangs[choice] = Gangs(line, width.bit_length() - 1)
+        schedule.gangs[choice] = Gangs(line, _scatter(gpu.sms // width), width.bit_length() - 1)
     schedule.gang_choices, schedule.costs = len(widths), _costs(config)
     finish = combine.launch(p, gpu.sms, config.weight_shift, tall=True, ctas_each=2 if rows > 32 else 1)
     return Plan(

@@ -21,7 +21,7 @@ inline int __popc(u32 x) { return __builtin_popcount(x); }
 inline int __clzll(i64 x) { return __builtin_clzll(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 
-extern struct Index {
+extern struct ThreadIndex {
   u32 x;
 } threadIdx;
 int lane_id(), __popcll(u64);
