@@ -31,6 +31,10 @@ FOR_BOTH = {
     "older_layout_in_fp8": replace(PAGED, k_layout="x_packed", v_layout="transposed", fp8=torch.float8_e4m3fn),
     "drafts_in_odd_pages": replace(PAGED, page_size=5, draft=9, head_sizes=(80, 80), **OPTIONS),
 }
+FOR_TRITON = {
+    "split_chunks": replace(SPLIT, q_lens=(1, 70, 90)),
+    "key_ranges": replace(SPLIT, q_lens=(1, 2, 90), key_ranges="wild", index_dtype=torch.int64),
+}
 FOR_CUDA = {
     "many_tiles": replace(PAGED, q_lens=(9,) * 140, k_lens=(12,) * 140),
     "many_dense_tiles": replace(PAGED, op="prefill", q_form="dense", q_lens=(9,) * 140, k_lens=(12,) * 140),
@@ -45,12 +49,12 @@ FOR_CUDA = {
     "tiny_prompts": replace(PAGED, op="prefill", q_lens=(4,) * 300, k_lens=(4,) * 300),
     "few_rows": replace(SPLIT, q_form="dense", q_lens=(3, 3, 3), page_size=5, draft=3, fp8=torch.float8_e4m3fn),
 }
-RUNS = [("triton", name) for name in FOR_BOTH] + [("cuda", name) for name in FOR_BOTH | FOR_CUDA]
+RUNS = [("triton", name) for name in FOR_BOTH | FOR_TRITON] + [("cuda", name) for name in FOR_BOTH | FOR_CUDA]
 
 
 @pytest.mark.parametrize(("backend", "name"), RUNS)
 def test_attention_stays_inside_its_tensors(backend, device, name):
-    call = Call((FOR_BOTH | FOR_CUDA)[name], device, oracle_device="cpu")
+    call = Call((FOR_BOTH | FOR_TRITON | FOR_CUDA)[name], device, oracle_device="cpu")
     for argument in ("seq_lens", "block_table", "cu_seqlens_q", "cu_seqlens_k"):
         if argument not in call.arguments:
             continue
