@@ -37,6 +37,13 @@ template <class Config> struct ScoreMod {
     return score;
   }
 
+  // Of a score by `product * scale`, in natural units. A modification that is not a mere bias needs a factor here.
+  INLINE float derivative(const ScoreModLayout& layout, float product) const {
+    if constexpr (!Config::SOFTCAP) return 1;
+    float capped = tanh_fast(product * scale(layout));
+    return fmaf(-capped, capped, 1);
+  }
+
   // The folded form, for where each instruction shows in the time: a score is (folded + offset) * pending_scale, and
   // the exponential takes the last two for free. Without FOLDED it is the general form.
   INLINE float folded(const ScoreModLayout& layout, float product, int first_key, int ahead) const {

@@ -90,10 +90,10 @@ template <int REGISTERS> INLINE void shrink_registers() {
     WGMMA_TYPED(N, I0, "{%" #I1 ",%" #I2 ",%" #I3 ",%" #I4 "}, %" #I5 ", add, 1, 1, %" #I6, "r"(accumulate),        \
                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(TRANSPOSE_B));                 \
   }                                                                                                                 \
-  template <Dtype TYPE, int TRANSPOSE_B>                                                                            \
+  template <Dtype TYPE, int TRANSPOSE_B, int TRANSPOSE_A = 0>                                                       \
   INLINE void wgmma(float (&d)[N / 2], SharedMatrix a, SharedMatrix b, int accumulate) {                            \
-    WGMMA_TYPED(N, I0, "%" #I1 ", %" #I2 ", add, 1, 1, 0, %" #I3, "r"(accumulate), "l"(a.descriptor()),             \
-                "l"(b.descriptor()), "n"(TRANSPOSE_B));                                                             \
+    WGMMA_TYPED(N, I0, "%" #I1 ", %" #I2 ", add, 1, 1, %" #I3 ", %" #I4, "r"(accumulate), "l"(a.descriptor()),      \
+                "l"(b.descriptor()), "n"(TRANSPOSE_A), "n"(TRANSPOSE_B));                                           \
   }
 
 WGMMA_WIDTH(48, 24, 25, 26, 27, 28, 29, 30)

@@ -14,7 +14,7 @@ pytest.importorskip("cuda.bindings", reason="CPU-only PyTorch comes without NVRT
 from support.plans import GPUS, meta, paged_call, prefill_call
 
 from attn_ops._backends.cuda import compiler, problem, structs
-from attn_ops._backends.cuda.kernels import combine, merge, write_cache
+from attn_ops._backends.cuda.kernels import backward, combine, merge, write_cache
 from attn_ops._backends.cuda.plan import make_plan
 from attn_ops._problem import CacheWrite, Merge
 
@@ -81,6 +81,19 @@ def test_kernels_fit_and_neither_spill_nor_serialise(name):
         assert_compiles_cleanly(launch.config, GPUS[gpu])
 
 
+BACKWARD = {
+    **{f"{dim}": {"dim": dim} for dim in (40, 64, 128, 224, 256)},
+    "128-softcap": {"softcap": 30.0},
+    "72-scores": {"dim": 72, **SCORE_OPTIONS},
+    "192-128-scores": {"dim": 192, "v_dim": 128, **SCORE_OPTIONS},
+}
+
+
+@pytest.mark.parametrize("name", BACKWARD)
+def test_so_does_the_backward_kernel(name):
+    assert_compiles_cleanly(backward.make_config(prefill_call(**BACKWARD[name])), GPUS["H100"])
+
+
 @pytest.mark.each_torch
 @pytest.mark.parametrize("gpu", ["H100", "A100"])
 def test_so_do_write_cache_and_merge(gpu):
@@ -96,7 +109,8 @@ def test_python_and_cuda_agree_on_every_struct():
         for launch in make_plan(call, GPUS["H100"]).launches
     ]
     prefill, combining, decode, _ = attention
-    sources = {"Combine": combining, "Decode": decode, "Write": write_config(), "Merge": merge_config(), "": prefill}
+    sources = {"Combine": combining, "Decode": decode, "Write": write_config(), "Merge": merge_config()}
+    sources |= {"Backward": backward.make_config(prefill_call()), "": prefill}
     facts = {config: [] for config in sources.values()}
     for struct in structs.ALL:
         name = struct.__name__

@@ -67,17 +67,26 @@ def test_attention_stays_inside_its_tensors(backend, device, name):
     call.assert_right(*call.launch(backend))
 
 
-@pytest.mark.parametrize(("dropout_p", "batch_invariant"), [(0.0, True), (0.3, False)])
-def test_backward_stays_inside_its_tensors(device, dropout_p, batch_invariant):
+@pytest.mark.parametrize(
+    ("backend", "head_sizes", "dropout_p", "batch_invariant"),
+    [
+        ("triton", (40, 56), 0.0, True),
+        ("triton", (40, 56), 0.3, False),
+        ("cuda", (64, 64), 0.0, False),
+        ("cuda", (80, 80), 0.0, True),
+        ("cuda", (192, 128), 0.0, False),
+    ],
+)
+def test_backward_stays_inside_its_tensors(device, backend, head_sizes, dropout_p, batch_invariant):
     """Without `batch_invariant`, each block of keys is split."""
-    case = Case("prefill", (0, 301, 270), (5, 70, 33), margins=(3, 0), group=8, batch_invariant=batch_invariant)
-    call = Training(replace(case, causal=False, head_sizes=(40, 56)), device, dropout_p, oracle_device="cpu")
+    case = Case("prefill", (0, 301, 270), (5, 170, 33), margins=(3, 0), group=8, batch_invariant=batch_invariant)
+    call = Training(replace(case, causal=False, head_sizes=head_sizes), device, dropout_p, oracle_device="cpu")
     for argument in ("cu_seqlens_q", "cu_seqlens_k"):
         for value in (-7, 2**31 - 1):
             bad = call.arguments[argument].to("cpu", copy=True)
             bad[1:3] = value
-            call.differentiate("triton", **{argument: bad.to(device)})
-    call.assert_gradients_right(call.differentiate("triton"))
+            call.differentiate(backend, **{argument: bad.to(device)})
+    call.assert_gradients_right(call.differentiate(backend))
 
 
 @pytest.mark.parametrize("older_layout", [False, True])

@@ -24,8 +24,7 @@ NARROW_VARIANTS = [variant for variant in variants(8, "prefill") if max(SIZES[va
 RUNS = [
     *(("torch", variant) for variant in NARROW_VARIANTS),
     *(pytest.param("triton", variant, marks=needs_triton) for variant in NARROW_VARIANTS),
-    # Its backward pass is Triton's, and each variant costs builds.
-    *(pytest.param("cuda", variant, marks=pytest.mark.gpu) for variant in NARROW_VARIANTS[:2]),
+    *(pytest.param("cuda", variant, marks=pytest.mark.gpu) for variant in NARROW_VARIANTS),
 ]
 
 RAGGED = Case("prefill", (70, 0, 9, 3), (140, 3, 2, 0), margins=(3, 1), group=2, kv_heads=2)
@@ -139,14 +138,16 @@ def test_65536_sequences(device):
     assert q.grad.abs().max() < 1e-3 and k.grad.abs().max() < 1e-3
 
 
-@pytest.mark.gpu
-def test_peak_memory_is_under_three_times_the_inputs(device):
+@on_gpu_kernels
+def test_peak_memory_is_under_three_times_the_inputs(backend, device):
+    """The cuda backend also sums dq in float32."""
     q, k, v = (torch.ones(1, 32768, heads, 64, dtype=torch.half, device=device).requires_grad_() for heads in (4, 1, 1))
     grad_out = torch.ones_like(q)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    attn_ops.prefill(q, k, v).backward(grad_out)
-    assert torch.cuda.max_memory_allocated() - before < 3 * (q.nbytes + k.nbytes + v.nbytes)
+    attn_ops.prefill(q, k, v, backend=backend).backward(grad_out)
+    dq_sums = 4 * q.numel() if backend == "cuda" else 0
+    assert torch.cuda.max_memory_allocated() - before < 3 * (q.nbytes + k.nbytes + v.nbytes) + dq_sums
 
 
 def test_the_torch_backend_never_holds_all_scores(monkeypatch):

@@ -2,7 +2,7 @@
 
 import torch
 
-from attn_ops._backends.cuda.kernels import decode, merge, prefill, write_cache
+from attn_ops._backends.cuda.kernels import backward, decode, merge, prefill, write_cache
 from attn_ops._backends.cuda.launch import prepare
 from attn_ops._backends.cuda.layouts import has_short_strides, key_layout, value_layout
 from attn_ops._backends.cuda.plan import kernels_for, why_not
@@ -46,6 +46,7 @@ def _decline_merge(m: Merge) -> str | None:
 
 KERNELS = {
     "attention": Support(decode.FEATURES | prefill.FEATURES, prepare, _decline, _slow_because),
+    "backward": Support(backward.FEATURES, backward.prepare, backward.decline, backward.slow_because),
     "write_cache": Support(write_cache.FEATURES, write_cache.prepare, _too_old),
     "merge": Support((), merge.prepare, _decline_merge),
 }

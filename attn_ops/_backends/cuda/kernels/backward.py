@@ -1,0 +1,203 @@
+"""The backward kernel: the gradients of `prefill` on Hopper's tensor cores, with repeatable bits."""
+
+from ctypes import c_float, c_int32, c_int64, c_void_p
+from dataclasses import dataclass
+from struct import Struct
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_ops._backends.cuda import driver, score_mod
+from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch
+from attn_ops._backends.cuda.layouts import has_aligned_rows
+from attn_ops._backends.cuda.loader import starter
+from attn_ops._backends.cuda.problem import MASK_FEATURES, RowStrides, describe_layout, sequences_of, tensor_packer
+from attn_ops._backends.cuda.structs import Divisor, Range, divisor, struct
+from attn_ops._backends.cuda.tensor_maps import key_map, query_map
+from attn_ops._backends.experiments import overridden
+from attn_ops._backends.gpu import Gpu, ceil_div, gpu_of
+from attn_ops._problem import Backward, BackwardLaunch, Gradients, Problem, Results
+from attn_ops._torch_private import current_raw_stream
+
+FEATURES = {"sinks", "batch_invariant", "dropout_seed", *score_mod.FEATURES, *MASK_FEATURES} - {"draft_mask"}
+
+HEAD_SIZES = {(192, 128), *((dim, dim) for dim in range(40, 257, 8))}
+THREADS, ROW_THREADS, ROW_LANES = 384, 256, 4  # as in csrc/backward
+
+BackwardTensors = struct(
+    "BackwardTensors", (c_void_p, "grad_out grad_lse dq dk dv statistics dq_sums partials counters")
+)
+BackwardLayout = struct(
+    "BackwardLayout",
+    (RowStrides, "grad_out"),
+    (c_int64, "dk_elements dv_elements"),
+    (Divisor, "heads group_size max_q_len band"),
+    (Range, "sequences"),
+    (c_int32, "tokens counters splits causal spacing"),
+    (c_float, "scale"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardConfig(KernelConfig, score_mod.ScoreModFlags):
+    name = "backward"
+
+    element: torch.dtype
+    dim: int
+    v_dim: int
+    block_keys: int  # 64 where a warpgroup has registers for only one of dk and dv
+    tile_rows: int
+    early_dv: bool  # dv's product starts before the scores' gradients are found, which takes more registers
+    stages: int = 2
+    fp8: bool = False  # for the shared headers
+
+    @property
+    def sum_width(self) -> int:
+        return 32 * ceil_div(self.dim, 32)
+
+    @property
+    def shared_bytes(self) -> int:
+        row = 128 * (ceil_div(self.dim, 64) + ceil_div(self.v_dim, 64))  # of k and v, or of q and grad_out
+        dq, grad_scores = 4 * self.sum_width, 2 * self.block_keys  # for each row of a tile, like the next two
+        narrow, wide = self.stages * row + 2 * dq + 2 * grad_scores, self.stages * max(row, dq) + 3 * grad_scores
+        tile = self.tile_rows * ((narrow if self.block_keys == 128 else wide) + 8 * self.stages)
+        return 1024 * ceil_div(self.block_keys * row + tile + 512, 1024)  # with the jobs and barriers
+
+
+@dataclass(frozen=True)
+class JobOrder:
+    band: int = 8  # blocks of a chain that run together
+    lag: float = 4  # iterations by which each should trail the one before it
+    least_split: int = 8  # iterations; a shorter split costs more to store and sum than it saves
+    waves: float = 2  # of jobs, which let a causal sequence's long and short ones even out
+
+
+def decline(call: Backward) -> str | None:
+    p = call.problem
+    if gpu_of(p.q.device.index).capability != (9, 0):
+        return "its backward kernel needs a Hopper GPU"
+    if p.q.dtype not in (torch.float16, torch.bfloat16):
+        return f"it takes float16 and bfloat16, and q is {p.q.dtype}"
+    if (p.dim, p.v_dim) not in HEAD_SIZES:
+        return f"it takes head sizes of 40 to 256 in steps of 8, or 192/128, and D/Dv is {p.dim}/{p.v_dim}"
+    if (p.tokens + p.batch + p.pages * p.capacity) * p.heads >= 2**30:
+        return "its backward kernel takes fewer than 2^30 queries and keys, over all heads"
+    return None
+
+
+def slow_because(call: Backward) -> str | None:
+    return "its backward kernel is slower above head size 128" if call.problem.dim > 128 else None
+
+
+def make_config(p: Problem) -> BackwardConfig:
+    tall = p.dim <= 64 and not p.softcap and p.alibi_slopes is None
+    config = BackwardConfig(
+        element=p.q.dtype,
+        dim=p.dim,
+        v_dim=p.v_dim,
+        block_keys=128 if p.dim <= 128 else 64,
+        stages=3 if 128 < p.dim <= 192 else 2,
+        tile_rows=128 if tall else 64,
+        early_dv=not tall,
+        **score_mod.flags(p, may_fold=p.alibi_slopes is None),
+    )
+    return overridden("backward", config)
+
+
+def _most_blocks(p: Problem, config: BackwardConfig) -> int:
+    return (
+        p.capacity // config.block_keys + p.batch + 2 if p.packed else p.batch * ceil_div(p.capacity, config.block_keys)
+    )
+
+
+def make_layout(p: Problem, grad_out: Tensor, config: BackwardConfig, gpu: Gpu) -> Any:
+    order = overridden("jobs", JobOrder())
+    jobs = max(p.batch, p.pages * ceil_div(p.capacity, config.block_keys)) * p.kv_heads
+    iterations = ceil_div(p.tokens // p.batch, config.tile_rows) * p.group
+    splits = max(1, min(int(order.waves * gpu.sms) // jobs, iterations // order.least_split))
+    return BackwardLayout(
+        grad_out=RowStrides(*p.token_strides(grad_out)[:3]),
+        dk_elements=p.k.numel(),
+        dv_elements=p.v.numel(),
+        heads=divisor(p.heads),
+        group_size=divisor(p.group),
+        max_q_len=divisor(p.max_q_len),
+        sequences=Range(sequences_of(p).start, sequences_of(p).stop),
+        tokens=p.tokens,
+        counters=1 + (p.tokens // config.tile_rows + p.batch + 1) * p.heads,
+        splits=1 if p.batch_invariant else splits,
+        band=divisor(order.band),
+        causal=p.reach_right >= 0,
+        spacing=int(order.lag * gpu.sms),
+        scale=p.score_scale,
+    )
+
+
+def plan(p: Problem, config: BackwardConfig, layout: Any, gpu: Gpu) -> list[KernelLaunch]:
+    row_ctas = ceil_div(p.tokens * p.heads * ROW_LANES, ROW_THREADS)
+    ctas = min(gpu.sms, _most_blocks(p, config) * p.kv_heads * layout.splits)
+    begin = KernelLaunch(config, (row_ctas, 1), ROW_THREADS, entry="backward_begin")
+    main = KernelLaunch(config, (ctas, 1), THREADS, config.shared_bytes)
+    if layout.splits == 1:
+        return [begin, main]
+    sum_ctas = ceil_div(p.k.numel() + p.v.numel(), 8 * ROW_THREADS)
+    return [begin, main, KernelLaunch(config, (sum_ctas, 1), ROW_THREADS, entry="backward_sum_splits")]
+
+
+def _prepare_aligned(p: Problem, grad_out: Tensor) -> BackwardLaunch:
+    index, config = p.q.device.index, make_config(p)
+    layout, context = make_layout(p, grad_out, config, gpu_of(index)), driver.primary_context(index)
+    starts = [starter(each, index) for each in plan(p, config, layout, gpu_of(index))]
+    q_map, grad_out_map = (query_map(p.replace(q=t), 1, config.tile_rows) for t in (p.q, grad_out))
+    maps = (q_map, *(key_map(p, name, config.block_keys, interleaved=False) for name in "kv"), grad_out_map)
+    pack_tensors, pack_addresses = tensor_packer(p), Struct("9Q").pack
+    problem_layout, tail = bytes(describe_layout(p)), bytes(layout)
+    # Scratch holds dq's sums, the partials and the counters, in words.
+    partials_at = p.tokens * p.heads * config.sum_width
+    counters_at = partials_at + (layout.splits * (p.k.numel() + p.v.numel()) if layout.splits > 1 else 0)
+    scratch_words = counters_at + layout.counters
+
+    def launch(p: Problem, results: Results) -> Gradients:
+        if driver.current_context() != context:  # as on autograd's thread, at first
+            with driver.made_current(index):
+                return launch(p, results)
+        grad_out, grad_lse, out, lse = results
+        dq, dk, dv = (t.new_empty(t.shape) for t in (p.q, p.k, p.v))
+        statistics, scratch = lse.new_empty(p.heads, *lse.shape[:-1], 2), lse.new_empty(scratch_words)
+        addresses = pack_addresses(
+            *(0 if t is None else t.data_ptr() for t in (grad_out, grad_lse, dq, dk, dv, statistics)),
+            *(scratch.data_ptr() + 4 * words for words in (0, partials_at, counters_at)),
+        )
+        encoded = map(driver.encode, maps, map(Tensor.data_ptr, (p.q, p.k, p.v, grad_out)))
+        tensors = pack_tensors(p, out.data_ptr(), lse.data_ptr(), 0)
+        params, stream = b"".join((*encoded, tensors, problem_layout, addresses, tail)), current_raw_stream(index)
+        for start in starts:
+            start(stream, params)
+        return Gradients(dq, dk, dv, statistics[..., 1].movedim(0, -1))
+
+    return launch
+
+
+def _copy(t: Tensor) -> Tensor:
+    return t.clone(memory_format=torch.contiguous_format)
+
+
+def prepare(call: Backward) -> BackwardLaunch:
+    """TMA reads rows that are aligned to 16 bytes. Of the results, only grad_out may have strides of its own."""
+    inputs = [name for name in "qkv" if not has_aligned_rows(getattr(call.problem, name))]
+    grad_out, grad_lse, out, lse = call.results
+    fit = (
+        has_aligned_rows(grad_out),
+        grad_lse is None or grad_lse.is_contiguous(),
+        out.is_contiguous() and has_aligned_rows(out),
+        lse.is_contiguous(),
+    )
+
+    def readable(p: Problem, results: Any) -> tuple[Problem, Results]:
+        copies: dict[str, Any] = {name: _copy(getattr(p, name)) for name in inputs}
+        return p.replace(**copies), Results._make(t if ok else _copy(t) for t, ok in zip(results, fit, strict=True))
+
+    p, results = readable(call.problem, call.results)
+    launch = _prepare_aligned(p, results.grad_out)
+    return launch if all(fit) and not inputs else lambda p, results: launch(*readable(p, results))
