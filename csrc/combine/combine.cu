@@ -56,8 +56,15 @@ struct Partial {
   }
 };
 
-INLINE void combine(const CombineParams& params, const CombineJob& job, bool live) {
+// Grid: (jobs, CTAs that share each job). The order of additions depends on the number of splits alone.
+extern "C" __global__ __launch_bounds__(Config::THREADS, 1024 / Config::THREADS) void attn_ops_combine(
+    const __grid_constant__ CombineParams params) {
   const Problem& p = params.problem;
+  pdl_launch_dependents();
+  pdl_wait();
+  const CombineJob job = jobs(p)[blockIdx.x];
+  if (job.splits == 0) return;
+
   int items = job.rows.tokens * job.pack.value * ITEMS_PER_ROW, mine = ceil_div<u32>(items, job.parts * gridDim.y);
   int begin = (job.part * gridDim.y + blockIdx.y) * mine, end = min(begin + mine, items);
   // Enough threads share an item that all its splits are usually read at once: this kernel is nothing but latency.
@@ -71,14 +78,14 @@ INLINE void combine(const CombineParams& params, const CombineJob& job, bool liv
   for (int first = begin; first < end; first += Config::THREADS >> bits) {
     u32 item = first + (warp >> warp_bits) * warp_items + (lane_id() & (warp_items - 1)), column = item % ITEMS_PER_ROW * 4;
     Row row(job.rows, job.pack, item / ITEMS_PER_ROW);
-    bool exists = live && item < end && row.exists;
+    bool exists = item < end && row.exists;
     float sink = exists ? sink_of(p, row.head) : 0;
 
     Partial total;
-    NO_UNROLL for (int next = first_split; next < job.splits; next += LOADS_AT_ONCE << bits) {
+    NO_UNROLL for (int next = first_split; exists && next < job.splits; next += LOADS_AT_ONCE << bits) {
       Partial splits[LOADS_AT_ONCE];
       UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i)
-        if (int split = next + (i << bits); exists && split < job.splits) splits[i].read(p, job, split, row.index, column);
+        if (int split = next + (i << bits); split < job.splits) splits[i].read(p, job, split, row.index, column);
       UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i) total.add(splits[i]);
     }
     NO_UNROLL for (int bit = warp_items; bit < 32; bit *= 2) total.add(total.of_lane(bit));
@@ -90,20 +97,10 @@ INLINE void combine(const CombineParams& params, const CombineJob& job, bool liv
       NO_UNROLL for (int other = 1; !first_split && other < 1 << warp_bits; ++other) total.add(total_of(warp + other));
       __syncthreads();
     }
-    exists &= !first_split;
+    if (!exists || first_split) continue;
 
     auto [factor, lse] = finish_row(total.row_max, total.sum, params.schedule.unshift, sink);
-    if (exists) total.store(p.tensors.out + p.layout.out(job.rows.seq, row.token, row.head) + column, factor);
-    if (exists && p.tensors.lse && column == 0) p.tensors.lse[p.layout.lse(job.rows.seq, row.token, row.head)] = lse;
-  }
-}
-
-// Grid: (jobs, CTAs that share each job). The order of additions depends on the number of splits alone.
-extern "C" __global__ __launch_bounds__(Config::THREADS, 1024 / Config::THREADS) void attn_ops_combine(const __grid_constant__ CombineParams params) {
-  pdl_launch_dependents();
-  CombineJob job = {{0, 0, 0, 1, 1}, {1, 1u << 31, 31}, 8, 0, 0, 0, 0, 1};
-  NO_UNROLL for (int live = !Config::REHEARSES; live < 2; ++live) {
-    if (live) pdl_wait(), job = jobs(params.problem)[blockIdx.x];
-    if (job.splits) combine(params, job, live);
+    total.store(p.tensors.out + p.layout.out(job.rows.seq, row.token, row.head) + column, factor);
+    if (p.tensors.lse && column == 0) p.tensors.lse[p.layout.lse(job.rows.seq, row.token, row.head)] = lse;
   }
 }

@@ -14,7 +14,6 @@ struct Fetcher {
   u32 announced = 0;
   Place place;  // of the block at the cursor; its table entry is read one iteration early
   int live_keys;
-  mutable int fetched = 0;
 
   INLINE int first_key() const { return at.work.first_key + at.iteration * ITERATION_KEYS + team.member * BLOCK_KEYS; }
 
@@ -57,7 +56,7 @@ struct Fetcher {
     if (live_keys <= 0) return;
     const auto& [tensors, layout] = params.problem;
     int kv_head = kv_head_of(params.schedule, team.head_set);
-    bool read_once = params.schedule.head_tiles.value == 1 && !(Config::NORMAL && fetched++ < Config::NORMAL);
+    bool read_once = params.schedule.head_tiles.value == 1;
     Source source = {{valid_page(params.problem, place.page), place.in_page}, live_keys, l2_policy(read_once)};
     Keys::fetch(to, source, tensors.k + kv_head * layout.k.head, layout.k);
     Values::fetch(to + sizeof(Keys), source, tensors.v + kv_head * layout.v.head, layout.v);

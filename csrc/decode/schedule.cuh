@@ -86,9 +86,9 @@ struct Cursor {
 
 // The CTA measures the line, and each warp gets a cursor at the run in which its range begins.
 INLINE Cursor find_range(const DecodeParams& params, const Team& team) {
-  constexpr int KEPT = Config::KEPT;  // in a small batch, reading a sequence again would show in the time
+  constexpr int KEPT = 64;  // in a small batch, reading a sequence again would show in the time
   __shared__ Line<MOST_THREADS> line;
-  __shared__ DecodeWork first_works[KEPT + 1];
+  __shared__ DecodeWork first_works[KEPT];
   const StreamK& stream_k = params.schedule.stream_k;
   Range run = stream_k.run(threadIdx.x);
   i64 cost = 0;

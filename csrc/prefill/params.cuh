@@ -6,6 +6,7 @@ constexpr Dtype ELEMENT = Config::ELEMENT, STORED = Config::STORED;  // of q and
 constexpr int DIM = Config::DIM, V_DIM = Config::V_DIM, BLOCK_KEYS = Config::BLOCK_KEYS, COPY_KEYS = Config::COPY_KEYS;
 constexpr int WARPGROUPS = Config::WARPGROUPS, STAGES = Config::STAGES, Q_STAGES = Config::Q_STAGES;
 constexpr bool FP8 = Config::FP8, GATHER = Config::GATHER, INTERLEAVED = Config::INTERLEAVED;
+constexpr bool LANDS_BY_TMA = Config::LANDS_BY_TMA;
 
 constexpr int TILE_ROWS = 64 * WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS;
 constexpr int PRODUCER_THREADS = 128, THREADS = PRODUCER_THREADS + 128 * WARPGROUPS;
@@ -24,7 +25,7 @@ struct Tiling {
 struct Gangs {
   StreamK stream_k;  // a range to a gang
   int scatter;
-  int bits;          // log 2 of the CTAs in one
+  int bits;  // log 2 of the CTAs in one
 
   // Neighbouring SMs share a path to L2, which they would saturate if they all had stretches that are bound by memory.
   // So neighbouring gangs take ranges `scatter` apart.
@@ -40,8 +41,8 @@ struct Costs {
   int openings[3];  // likewise: of opening and storing one
   int margins[3];   // likewise: a shorter split would save less than it costs
   int splitting;    // of storing partial results and combining them
-  int from_dram;   // the weight where tiles share keys, but neither a gang nor L2 holds them together
-  int empty;       // of passing over a sequence with no queries
+  int from_dram;    // the weight where tiles share keys, but neither a gang nor L2 holds them together
+  int empty;        // of passing over a sequence with no queries
   int min_range;
 };
 
@@ -53,7 +54,7 @@ struct PrefillSchedule {
   int k_page_octets, v_page_octets;  // the page strides in runs of 8 keys, if INTERLEAVED
   int keys_in_l2;                    // how many keys and values of one head should be in use at once
   Order order;
-  int stagger;  // where no CTA has a second tile: the clocks that one waits for each block that it is shorter
+  int stagger;     // where no CTA has a second tile: the clocks that one waits for each block that it is shorter
   Gangs gangs[2];  // the device takes the faster of the first `gang_choices`
   int gang_choices;
   Costs costs;

@@ -7,7 +7,8 @@
 
 // What the consumers leave of a thread's share at launch.
 constexpr int CONSUMER_REGISTERS = Config::CONSUMER_REGISTERS, LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
-constexpr int PRODUCER_REGISTERS = (LAUNCH_REGISTERS * THREADS - CONSUMER_REGISTERS * 128 * WARPGROUPS) / PRODUCER_THREADS / 8 * 8;
+constexpr int PRODUCER_REGISTERS =
+    (LAUNCH_REGISTERS * THREADS - CONSUMER_REGISTERS * 128 * WARPGROUPS) / PRODUCER_THREADS / 8 * 8;
 
 INLINE void set_up(const PrefillParams& params, Shared& shared) {
   if (threadIdx.x == THREADS - 32) {
@@ -17,10 +18,11 @@ INLINE void set_up(const PrefillParams& params, Shared& shared) {
     shared.k_ring.init(GATHER ? GATHER_WARPS : 1, CONSUMER_WARPS);
     shared.v_ring.init(GATHER ? GATHER_WARPS : 1, CONSUMER_WARPS);
   }
+  if (LANDS_BY_TMA && threadIdx.x < sizeof(shared.landed) / sizeof(Barrier)) reinterpret_cast<Barrier*>(shared.landed)[threadIdx.x].init(1);
   if (threadIdx.x == THREADS - 64) {
     params.q[1].prefetch();
     if (params.schedule.short_q_len) params.q[0].prefetch();
-    if (!GATHER) params.k.prefetch(), params.v.prefetch();
+    if (!GATHER || LANDS_BY_TMA) params.k.prefetch(), params.v.prefetch();
   }
   // Where `pack` doesn't divide the tile, no copy reaches the last rows, and garbage there would slow the softmax.
   auto filled = [](const Tiling& tiling) { return tiling.pack.value * tiling.tile_tokens.value; };
@@ -33,7 +35,7 @@ INLINE void set_up(const PrefillParams& params, Shared& shared) {
 
 INLINE void produce(const PrefillParams& params, Shared& shared, int warp) {
   if constexpr (GATHER) {
-    GatherProducer producer{params.problem, shared, warp};
+    GatherProducer producer{params, params.problem, shared, warp};
     if constexpr (FP8) producer.widen_blocks();
     else producer.copy_blocks();
   } else {

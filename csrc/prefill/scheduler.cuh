@@ -38,15 +38,16 @@ INLINE void schedule_range(const PrefillParams& params, Shared& shared) {
   i64 size = range_size(schedule, gangs, search.total, spread), begin = (cta >> gangs.bits) * size;
   auto [thread, start] = search.find(begin);
   if (begin < search.total && lane_id() < sizeof(PrefillWork) / 4)
-    reinterpret_cast<int*>(&shared.work)[lane_id()] = reinterpret_cast<const int*>(&survey.first_works[choice][thread])[lane_id()];
+    reinterpret_cast<int*>(&shared.cursor.work)[lane_id()] = reinterpret_cast<const int*>(&survey.first_works[choice][thread])[lane_id()];
   fence_async_proxy();  // keys are about to take the survey's place
   __syncwarp();
   if (!elect_one()) return;
 
   jobs(params.problem)[cta].splits = 0;
   TileQueue queue{params, shared};
-  RangeWalk<TileQueue> walk{params.problem, schedule, gangs, cta, size, shared.work, queue};
-  if (begin < search.total) walk.run(any.run(thread).first, start);
+  RangeCursor& at = shared.cursor;
+  at.size = size, at.start = start, at.choice = choice, at.cta = cta, at.seq = any.run(thread).first;
+  if (begin < search.total) RangeWalk<TileQueue>{params.problem, schedule, at, queue}.run();
   queue.close();
 }
 
@@ -55,10 +56,8 @@ INLINE int* tile_counter(const Problem& p) { return reinterpret_cast<int*>(p.ten
 // A window of 32 packed sequences, one to a lane, that slides along the batch. The rows before the first sequence are
 // numbered last, so that a short call's tiles are usually the first sequence's, and need no scan.
 struct BatchScan {
+  u32 (&starts)[33];  // the number of each one's first tile, and of the next window's
   int first_seq = -32;
-  u32 tiles = 0, end = 0;  // this lane's, and their number up to and including this lane's
-
-  INLINE u32 total() const { return __shfl_sync(ALL_LANES, end, 31); }
 
   INLINE bool find(const PrefillParams& params, u32 index, TileSet& set, Sequence& sequence) {
     const Problem& p = params.problem;
@@ -69,14 +68,18 @@ struct BatchScan {
       if (index < set.sequences * count_tiles(params.schedule, sequence.queries)) return true;
       if (!p.tensors.cu_seqlens_q) return false;
     }
-    while (total() <= index) {
+    while (first_seq < 0 || starts[32] <= index) {
+      u32 before = first_seq < 0 ? 0 : starts[32];
       if ((first_seq += 32) > p.layout.batch + 1) return false;
       int place = first_seq + lane_id();
-      tiles = place <= p.layout.batch + 1 ? count_tiles(params.schedule, queries_of(p, seq_at(place))) : 0;
-      end = total() + sum_up_to_lane(tiles);
+      u32 tiles = place <= p.layout.batch + 1 ? count_tiles(params.schedule, queries_of(p, seq_at(place))) : 0;
+      u32 end = before + sum_up_to_lane(tiles);
+      __syncwarp();
+      starts[0] = before, starts[1 + lane_id()] = end;
+      __syncwarp();
     }
-    int owner = __ffs(__ballot_sync(ALL_LANES, end > index)) - 1;
-    u32 before = __shfl_sync(ALL_LANES, end - tiles, owner);
+    int owner = __ffs(__ballot_sync(ALL_LANES, starts[1 + lane_id()] > index)) - 1;
+    u32 before = starts[owner];
     set = {seq_at(first_seq + owner), 1, index - before};
     sequence = read_sequence(p, set.first_seq);
     return before <= index;  // or else the count has wrapped, which takes offsets that fall
@@ -93,17 +96,24 @@ INLINE void let_longer_tiles_load(const PrefillSchedule& schedule, const Tile& t
 }
 
 INLINE void schedule_whole_tiles(const PrefillParams& params, Shared& shared) {
-  TileQueue queue{params, shared};
-  BatchScan scan;
+  BatchScan scan{shared.tile_starts};
   u32 index = blockIdx.x;
   for (u32 number = 0;; ++number) {
     TileSet set;
-    Sequence sequence;
+    Sequence& sequence = shared.cursor.work.sequence;  // to spare registers
     bool found = scan.find(params, index, set, sequence);
+    __syncwarp();
     if (lane_id() == 0) {
+      TileQueue queue{params, shared, number};
       queue.next().blocks = 0;
-      if (found) describe_tile_of_set(params.problem, params.schedule, set, sequence, queue.next());
-      if (found && params.schedule.stagger) let_longer_tiles_load(params.schedule, queue.next());
+      if (found) {
+        TilePosition& at = shared.position = position_in_set(params.problem, params.schedule, set, sequence);
+        forget_loads();
+        if (at.seq != set.first_seq) sequence = read_sequence(params.problem, at.seq);
+        forget_loads();
+        describe_tile(params.problem, params.schedule, at.seq, sequence, at.head_set, at.tiles_after, queue.next());
+        if (params.schedule.stagger) let_longer_tiles_load(params.schedule, queue.next());
+      }
       queue.push();
     }
     __syncwarp();

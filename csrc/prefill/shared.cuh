@@ -7,7 +7,8 @@
 constexpr int K_PANELS = ceil_div(DIM, 64), V_PANELS = ceil_div(V_DIM, 64);  // 64 columns each: one swizzle wide
 constexpr u32 PANEL_ROW_BYTES = 128, Q_PANEL_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
 constexpr int STORE_MATRICES = V_DIM % 32 ? 2 : 4;
-constexpr int GATHER_WARPS = 3, LANDING_STAGES = 2;
+constexpr int GATHER_WARPS = 3, LANDING_STAGES = 2, WARP_KEYS = BLOCK_KEYS / GATHER_WARPS;
+constexpr int LANDING_BYTES = WARP_KEYS * 64 * (K_PANELS + V_PANELS);
 
 struct PrefillParams {
   TensorMap q[2], k, v;  // q's for each tiling
@@ -24,6 +25,12 @@ template <int PANELS> struct alignas(1024) Operand {
 
   INLINE char* row(u32 key, int panel) {
     return bytes + key / 8 * OCTET_STRIDE + key % 8 * PANEL_ROW_BYTES + panel * PANEL_STRIDE;
+  }
+
+  // By one warp.
+  INLINE void zero(Range keys) {
+    NO_UNROLL for (int key = keys.first + lane_id() / 8; key < keys.end; key += 4)
+      UNROLL for (int panel = 0; panel < PANELS; ++panel) reinterpret_cast<uint4*>(row(key, panel))[lane_id() % 8] = {};
   }
 };
 
@@ -49,12 +56,14 @@ struct Shared {
   Operand<K_PANELS> k[STAGES];
   Operand<V_PANELS> v[STAGES];
   alignas(1024) char q[Q_STAGES][K_PANELS][Q_PANEL_BYTES];
+  char landing[GATHER_WARPS][LANDING_STAGES][FP8 ? LANDING_BYTES : 16];  // fp8 as it is stored
   alignas(16) char staging[CONSUMER_WARPS][STORE_MATRICES * 128];
-  alignas(16) char landing[GATHER_WARPS][LANDING_STAGES]
-                          [FP8 ? BLOCK_KEYS / GATHER_WARPS * 64 * (K_PANELS + V_PANELS) : 16];  // fp8 as it is stored
   Tile tiles[QUEUE_TILES];
-  PrefillWork work;  // the scheduler's, which has few registers
+  RangeCursor cursor;
+  TilePosition position;  // this and the next are for whole tiles what the cursor is for stream-K
+  u32 tile_starts[33];
   Barrier tile_ready[QUEUE_TILES], tile_wanted, v_landed[2];
+  Barrier landed[GATHER_WARPS][LANDING_STAGES][2];  // keys and values, if LANDS_BY_TMA
   Ring<Q_STAGES> q_ring;
   Ring<STAGES> k_ring, v_ring;
 
@@ -78,7 +87,8 @@ struct TileQueue {
   INLINE void push() {
     bool last = !next().blocks;
     shared.tile_ready[pushed++ % QUEUE_TILES].arrive();
-    NO_UNROLL while (loaded < pushed && (last || loaded < Q_STAGES || loaded + TILES_AHEAD < pushed)) load_queries(loaded++);
+    if constexpr (!TILES_AHEAD) return load_queries(pushed - 1);
+    else NO_UNROLL while (loaded < pushed && (last || loaded < Q_STAGES || loaded + TILES_AHEAD < pushed)) load_queries(loaded++);
   }
 
   INLINE void close() { next().blocks = 0, push(); }

@@ -6,6 +6,7 @@
 #include "prefill/tile.cuh"
 
 constexpr int BAND_TILES = 4, KEYS_PER_COUNT = 4, BLOCK_COUNT = BLOCK_KEYS / KEYS_PER_COUNT;
+constexpr u32 MOST_COUNTED_KEYS = 1 << 28;  // times a weight below 32, a unit's cost then fits 31 bits
 static_assert(BAND_TILES == KEYS_PER_COUNT, "a band then sees `tile_tokens` more counts than the one before it");
 
 // What a sequence costs. The keys of its bands rise evenly from `first_keys` until they reach `most_keys`, which is
@@ -47,7 +48,7 @@ INLINE PrefillWork read_work(const Problem& p, const PrefillSchedule& schedule, 
 
   auto keys_of_first = [&](int queries) {
     Range reach = seen_by_any<Config>(sequence, {0, queries});
-    return reach.first < reach.end ? u32(reach.end - first_key_to_copy(p, reach.first)) : 1;
+    return reach.first < reach.end ? min(u32(reach.end - first_key_to_copy(p, reach.first)), MOST_COUNTED_KEYS) : 1;
   };
   u32 keys = keys_of_first(q_len);
   if (work.token_tiles == 1) {
@@ -86,102 +87,126 @@ INLINE i64 range_size(const PrefillSchedule& schedule, const Gangs& gangs, i64 t
   return whole <= size + size / 32 + schedule.costs.splitting ? whole : size;
 }
 
-// One CTA's way along its gang's range. `Queue` has `Tile& next()` and `push()`.
+// Where a CTA is in its gang's range. It lives in shared memory, since the scheduler has as few as 32 registers.
+struct RangeCursor {
+  PrefillWork work;  // of the sequence at hand
+  i64 size;          // of the range
+  i64 start, end;    // of the unit at hand and of its sequence, counted from where the range begins
+  int choice, cta;   // of gangs, and by `place_of`
+  int seq, band, unit;
+  int low, high;  // a range may end at any point of the unit in (low, high]; ends outside count as the unit's own
+};
+
+// `Queue` has `Tile& next()` and `push()`.
 template <class Queue> struct RangeWalk {
   const Problem& p;
   const PrefillSchedule& schedule;
-  const Gangs& gangs;
-  int cta;  // by `place_of`
-  i64 size;
-  PrefillWork& work;  // of the sequence at hand
+  RangeCursor& at;
   Queue& queue;
+  PrefillWork& work = at.work;
 
-  INLINE int range() const { return cta >> gangs.bits; }
-  INLINE int member() const { return cta & ((1 << gangs.bits) - 1); }
+  INLINE const Gangs& gangs() const { return schedule.gangs[at.choice]; }
+  INLINE int range() const { return at.cta >> work.gang_bits; }
+  INLINE int member() const { return at.cta & ((1 << work.gang_bits) - 1); }
 
-  // `start` is where sequence `seq` begins, counted from where the range does. `work` is already its own.
-  INLINE void run(int seq, i64 start) {
+  // From the start of a sequence whose work has been read.
+  INLINE void run() {
     while (true) {
-      i64 end = start + work.total;
-      if (end > 0 && work.token_tiles) take_sequence(seq, start);
-      start = end;
-      if (start >= size || ++seq >= gangs.stream_k.sequences.end) return;
-      work = read_work(p, schedule, gangs.bits, seq);
+      at.end = at.start + work.total;
+      if (at.end > 0 && work.token_tiles) take_sequence();
+      forget_loads();
+      at.start = at.end;
+      if (at.start >= at.size || ++at.seq >= gangs().stream_k.sequences.end) return;
+      work = read_work(p, schedule, gangs().bits, at.seq);
     }
   }
 
-  INLINE void take_sequence(int seq, i64 start) {
-    int band = 0, unit = 0;
-    if (start < 0) {
+  INLINE void skip_earlier_units() {
+    int band = 0;
     NO_UNROLL for (int past = work.bands(); past - band > 1;) {
-        int middle = (band + past) / 2;
-        if (start + work.cost_before(middle) <= 0) band = middle;
-        else past = middle;
-      }
-      start += work.cost_before(band);
-      unit = __fdividef(-start, work.unit_cost(band)) * 0.99999f;  // too few is safe: the loop passes over the rest
-      start += i64(unit) * work.unit_cost(band);
+      int middle = (band + past) / 2;
+      if (at.start + work.cost_before(middle) <= 0) band = middle;
+      else past = middle;
     }
-    NO_UNROLL for (;; ++unit) {
-      if (unit == work.units(work.height(band))) unit = 0, ++band;
-      if (band == work.bands()) return;
-      // A range may end at any point in (low, high]. Ends outside count as the unit's own.
-      int cost = work.unit_cost(band), low = work.opening + work.margin, high = cost - work.margin;
+    i64 start = at.start + work.cost_before(band);
+    int unit = __fdividef(-start, work.unit_cost(band)) * 0.99999f;  // too few is safe: the rest are passed over
+    at.band = band, at.unit = unit, at.start = start + i64(unit) * work.unit_cost(band);
+  }
+
+  INLINE void take_sequence() {
+    at.band = at.unit = 0;
+    if (at.start < 0) skip_earlier_units();
+    NO_UNROLL while (at.band < work.bands()) {
+      int cost = work.unit_cost(at.band), low = work.opening + work.margin, high = cost - work.margin;
       if (high < low) low = high = cost / 2;
-      if (start + low >= size) return;
-      if (start + high >= 0) take_unit(seq, band, unit, -start, low, high);
-      start += cost;
+      if (at.start + low >= at.size) return;
+      at.low = low, at.high = high;
+      if (at.start + high >= 0) take_unit();
+      forget_loads();
+      at.start += work.unit_cost(at.band);
+      if (++at.unit == work.units(work.height(at.band))) at.unit = 0, ++at.band;
     }
   }
 
-  // The range begins `begin` into the unit.
-  INLINE void take_unit(int seq, int band, int unit, i64 begin, int low, int high) {
-    u32 index = (unit << gangs.bits) + member(), height = work.height(band);
+  // This member's tile of the unit, whole. False if the gang has more members than the unit has tiles.
+  INLINE bool describe() const {
+    u32 index = (at.unit << work.gang_bits) + member(), height = work.height(at.band);
     u32 head_set = height == 3 ? index / 3 : index >> height / 2, along = index - head_set * height;
-    if (head_set >= work.head_sets) return;
+    if (head_set >= work.head_sets) return false;
     if (head_set % 2) along = height - 1 - along;  // so that no member always has the band's longest tile
-    int tiles_after = work.token_tiles - 1 - band * BAND_TILES - along;
-    auto describe = [&]() -> Tile& {
-      describe_tile(p, schedule, seq, work.sequence, head_set, tiles_after, queue.next());
-      return queue.next();
+    int tiles_after = work.token_tiles - 1 - at.band * BAND_TILES - along;
+    describe_tile(p, schedule, at.seq, work.sequence, head_set, tiles_after, queue.next());
+    forget_loads();
+    return true;
+  }
+
+  INLINE bool opens() const { return at.start + at.low >= 0; }
+  INLINE bool closes() const { return at.start + at.high < at.size; }
+  // How many other ranges have some of the unit, before this one and after it.
+  INLINE int earlier() const { return opens() ? 0 : ceil_div<u32>(-at.start - at.low, min(at.size, i64(0x7fffffff))); }
+  INLINE int later() const { return closes() ? 0 : u32(at.start + at.high) / u32(at.size); }
+
+  INLINE Range my_blocks() const {
+    auto block_at = [&](int point) {
+      return int(max((u32(point - work.opening) / work.weight + BLOCK_COUNT / 2) / BLOCK_COUNT, 1u));
     };
+    return {opens() ? 0 : block_at(-at.start), closes() ? FAR : block_at(at.size - at.start)};
+  }
 
-    bool opens = begin <= low, closes = begin + size > high;
-    auto block_at = [&](int point) { return max((u32(point - work.opening) / work.weight + BLOCK_COUNT / 2) / BLOCK_COUNT, 1u); };
-    Range blocks = {opens ? 0 : int(block_at(begin)), closes ? FAR : int(block_at(begin + size))};
-    u32 short_size = min(size, i64(0x7fffffff));
-    int earlier = opens ? 0 : ceil_div<u32>(begin - low, short_size);
-    if constexpr (Config::INVARIANT) return take_invariant_splits(describe, blocks, earlier);
-
-    Tile& tile = describe();
-    if (!opens || !closes) {
+  INLINE void take_unit() {
+    if (!describe()) return;
+    if constexpr (Config::INVARIANT) return take_invariant_splits();
+    Tile& tile = queue.next();
+    if (!opens() || !closes()) {
+      Range blocks = my_blocks();
       tile.keep_blocks(blocks.first, blocks.end);
-      tile.partial_row = gangs.stream_k.row_of_partial(member(), range(), opens);
+      tile.partial_row = gangs().stream_k.row_of_partial(member(), range(), opens());
     }
     queue.push();
-    if (opens) return;
-    int later = closes ? 0 : u32(high - begin) / short_size;
-    jobs(p)[cta] = gangs.stream_k.job(tile.rows, tile.pack, member(), range(), earlier, later);
+    if (!opens()) jobs(p)[at.cta] = gangs().stream_k.job(tile.rows, tile.pack, member(), range(), earlier(), later());
   }
 
   // The splits follow from the sequence alone, and a range takes those that begin in it. They are added up in order: by
   // the CTA that opens the tile as far as it gets, and by the combine kernel from there. So the bits never vary. That
   // CTA's room in scratch has a tile's rows for its own total, and then the rows of each later split.
-  INLINE void take_invariant_splits(auto describe, Range blocks, int earlier) {
-    const StreamK& stream_k = gangs.stream_k;
-    const Tile& whole = describe();
-    u32 rows = whole.rows.tokens * whole.pack.value, room = stream_k.first_row + (cta - (earlier << gangs.bits)) * stream_k.partial_rows;
+  INLINE void take_invariant_splits() {
+    const StreamK& stream_k = gangs().stream_k;
+    const Tile& whole = queue.next();
+    u32 rows = whole.rows.tokens * whole.pack.value;
     u32 most = min(1 + Config::INVARIANT_ROWS / rows, ceil_div<u32>(Config::INVARIANT_SPLITS, work.token_tiles));
     u32 each = max(ceil_div<u32>(whole.blocks, most), max(rows / 16, 2u)), splits = ceil_div<u32>(whole.blocks, each);
+    Range blocks = my_blocks();
     u32 first = ceil_div<u32>(blocks.first, each), end = min(ceil_div<u32>(blocks.end, each), splits);
+    int room = stream_k.first_row + (at.cta - (earlier() << work.gang_bits)) * stream_k.partial_rows;
     auto row_of = [&](u32 split) { return int(room + TILE_ROWS + (split - 1) * rows); };
-    if (!earlier && end < splits)
-      jobs(p)[cta] = {whole.rows, whole.pack, int(1 + splits - end), int(room), row_of(end), int(rows), 0, 1};
+    if (opens() && end < splits)
+      jobs(p)[at.cta] = {whole.rows, whole.pack, int(1 + splits - end), room, row_of(end), int(rows), 0, 1};
     NO_UNROLL for (u32 split = first; split < end; ++split) {
-      Tile& tile = describe();
+      if (split > first) describe();
+      Tile& tile = queue.next();
       tile.keep_blocks(split * each, (split + 1) * each);
-      if (earlier) tile.partial_row = row_of(split);
-      else tile.earlier_row = split ? room : 0, tile.partial_row = split + 1 < splits ? room : 0;
+      if (opens()) tile.earlier_row = split ? room : 0, tile.partial_row = split + 1 < splits ? room : 0;
+      else tile.partial_row = row_of(split);
       queue.push();
     }
   }

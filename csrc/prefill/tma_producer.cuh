@@ -61,11 +61,6 @@ struct TmaProducer {
   }
 };
 
-INLINE void zero_values(Operand<V_PANELS>& block, Range keys) {
-  NO_UNROLL for (int key = keys.first + lane_id() / 8; key < keys.end; key += 4)
-    UNROLL for (int panel = 0; panel < V_PANELS; ++panel) reinterpret_cast<uint4*>(block.row(key, panel))[lane_id() % 8] = {};
-}
-
 INLINE void load_keys(const PrefillParams& params, Shared& shared) {
   TmaProducer at{params.k, params.schedule.k_page_octets};
   at.for_each_block(params.problem, shared, [&](const Tile& tile) {
@@ -92,7 +87,7 @@ INLINE void load_values(const PrefillParams& params, Shared& shared, int turn) {
     at.copy(block, edge ? shared.v_landed[turn] : full);
     if (!edge) return;
     shared.v_landed[turn].wait(edges++);
-    zero_values(block, before), zero_values(block, after);
+    block.zero(before), block.zero(after);
     fence_async_proxy();
     __syncwarp();
     if (lane_id() == 0) full.arrive();

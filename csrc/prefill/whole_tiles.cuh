@@ -14,8 +14,13 @@ struct TileSet {
   u32 sequences, index;  // `index` is that of one tile among them
 };
 
+struct TilePosition {
+  int seq, head_set, tiles_after;
+};
+
 // `sequence` is the set's first.
-INLINE void describe_tile_of_set(const Problem& p, const PrefillSchedule& schedule, const TileSet& set, Sequence sequence, Tile& tile) {
+INLINE TilePosition position_in_set(const Problem& p, const PrefillSchedule& schedule, const TileSet& set,
+                                    const Sequence& sequence) {
   const Tiling& tiling = schedule.tilings[schedule.tiling_of(sequence.queries)];
   u32 along = token_tiles(tiling, sequence.queries), head_sets = set.sequences * tiling.head_sets.value;
 
@@ -33,9 +38,7 @@ INLINE void describe_tile_of_set(const Problem& p, const PrefillSchedule& schedu
     tiles_after = within / section, head_set = first + within % section;
   }
   int further = tiling.head_sets.divide(head_set);
-  if (further) sequence = read_sequence(p, further);
-  describe_tile(p, schedule, set.first_seq + further, sequence, head_set - further * tiling.head_sets.value,
-                tiles_after, tile);
+  return {set.first_seq + further, int(head_set - further * tiling.head_sets.value), int(tiles_after)};
 }
 
 // Rounds go back and forth across the CTAs.

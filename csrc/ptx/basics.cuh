@@ -22,6 +22,9 @@ INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 // Tells the compiler that all lanes hold the same value, so that it may live in a uniform register.
 INLINE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
+// Makes the compiler load values again, where it would keep them in registers.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
 template <class T> INLINE T sum_up_to_lane(T x) {
   UNROLL for (int gap = 1; gap < 32; gap *= 2) {
     T below = __shfl_up_sync(ALL_LANES, x, gap);

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.backends import run_python
 from support.models import SMOLLM2, model_folder, python
 
 ROOT = Path(__file__).parents[2]
@@ -46,6 +47,26 @@ def generate(model, prompts, steps, eager=True, **settings):
     server.waiting.extend(requests)
     assert [len(list(server.stream(request))) for request in requests] == [steps] * len(prompts)
     return requests
+
+
+@pytest.mark.gpu
+def test_inference_needs_no_c_compiler_and_no_writable_home(tmp_path):
+    script = """
+import runpy, shutil, sys, attn_ops
+from support.snippets import ROOT, run_snippets
+
+assert not any(map(shutil.which, ("cc", "gcc", "clang")))
+names = run_snippets("README.md")
+assert names["out"].isfinite().all()
+halves = attn_ops.prefill_with_lse(*[names["q"][None]] * 3) * 2
+assert attn_ops.merge(*halves)[0].equal(halves[0])
+sys.path.insert(0, str(ROOT / "examples"))
+assert runpy.run_path(ROOT / "examples" / "llama.py")["main"](["--eager"]) == 0
+assert not [name for name in sys.modules if name.startswith("attn_ops._backends.triton")]
+"""
+    (home := tmp_path / "home").write_text("a file, so that not even root can write under it")
+    unset = dict.fromkeys(("CC", "ATTN_OPS_CACHE_DIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR"), "")
+    run_python(script, PATH=str(tmp_path), HOME=str(home), **unset)
 
 
 def test_runs_as_a_script(tmp_path):

@@ -46,6 +46,7 @@ FOR_CUDA = {
     "fp8": replace(PAGED, fp8=torch.float8_e5m2, as_uint8=True, k_scale="each", v_scale="one"),
     "batch_invariant": replace(SPLIT, batch_invariant=True),
     "pages_of_1": replace(SPLIT, page_size=1, head_sizes=(160, 160)),
+    "fp8_by_tma": replace(PAGED, fp8=torch.float8_e4m3fn, head_sizes=(128, 128), **OPTIONS),
     "tiny_prompts": replace(PAGED, op="prefill", q_lens=(4,) * 300, k_lens=(4,) * 300),
     "few_rows": replace(SPLIT, q_form="dense", q_lens=(3, 3, 3), page_size=5, draft=3, fp8=torch.float8_e4m3fn),
 }

@@ -82,6 +82,8 @@ CACHES = {
     "head size 64": {"head_sizes": (64, 64)},
     "older layout under a window": OLDER_LAYOUT | {"window_left": 700},
     "older layout in fp8": OLDER_LAYOUT | {"fp8": torch.float8_e5m2, "window_left": 700, "head_sizes": (208, 208)},
+    "fp8 in pages of 1": {"fp8": torch.float8_e4m3fn, "page_size": 1},
+    "fp8 under a window, head size 96": {"fp8": torch.float8_e5m2, "window_left": 700, "head_sizes": (96, 96)},
     "fp8 with a bias": {"fp8": torch.float8_e4m3fn, "k_scale": "each", "v_scale": "each", "alibi": "heads"},
     "invariant": {"batch_invariant": True},
     "invariant in fp8": {"batch_invariant": True, "fp8": torch.float8_e4m3fn, "v_scale": "one"},

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attn_ops._problem import Problem, key_dim, key_strides
+from attn_ops._problem import KeyStrides, Problem, key_dim, key_strides
 
 
 class TensorMap(NamedTuple):
@@ -39,7 +39,8 @@ def query_map(p: Problem, heads: int, tokens: int) -> TensorMap:
 def key_map(p: Problem, tensor: str, keys: int, interleaved: bool) -> TensorMap:
     """An `interleaved` box holds all the panels of its keys, 8 keys at a time."""
     cache = getattr(p, tensor)
-    dim, strides = key_dim(cache), key_strides(cache)
+    pairs = 2 // cache.element_size()  # fp8 goes as 16-bit pairs
+    dim, strides = key_dim(cache) // pairs, KeyStrides(*(n // pairs for n in key_strides(cache)))
     if not interleaved:
         sizes = (dim, p.page_size, p.kv_heads, p.pages)
         return _tensor_map(tensor, sizes, (strides.token, strides.head, strides.page), (64, keys, 1, 1))

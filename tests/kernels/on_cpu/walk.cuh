@@ -46,8 +46,8 @@ extern "C" void walk(const Problem& p, const PrefillSchedule& schedule, int choi
     if (begin < starts.back()) {
       int holder = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
       int first = holder - holder % gangs.stream_k.run_length, seq = sequences.first + first;
-      PrefillWork work = read_work(p, schedule, gangs.bits, seq);
-      RangeWalk<ReportingQueue>{p, schedule, gangs, cta, size, work, queue}.run(seq, starts[first] - begin);
+      RangeCursor at = {read_work(p, schedule, gangs.bits, seq), size, starts[first] - begin, 0, choice, cta, seq};
+      RangeWalk<ReportingQueue>{p, schedule, at, queue}.run();
     }
   }
 }

@@ -24,7 +24,6 @@ class CombineConfig(KernelConfig):
     element: torch.dtype
     v_dim: int
     threads: int = 256
-    rehearses: bool = True
     quads: int = 1  # runs of 4 columns that a thread takes at once
     lane_bits: int = 5  # log 2 of the most lanes that share them
 
@@ -41,6 +40,6 @@ def first_row(p: Problem, jobs: int) -> int:
 def launch(p: Problem, jobs: int, weight_shift: int, tall: bool = False, ctas_each: int = 1) -> KernelLaunch:
     """`tall` tiles have too many rows to read with few threads, a few bytes at a time."""
     config = CombineConfig(element=p.q.dtype, v_dim=p.v_dim)
-    config = overridden("combine", replace(config, threads=512, quads=2, lane_bits=2, rehearses=False) if tall else config)
+    config = overridden("combine", replace(config, threads=512, quads=2, lane_bits=2) if tall else config)
     schedule = CombineSchedule(2.0**-weight_shift, tall and p.batch_invariant)
     return KernelLaunch(config, (jobs, ctas_each), config.threads, tail=bytes(schedule))

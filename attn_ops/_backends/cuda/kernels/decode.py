@@ -48,8 +48,6 @@ class DecodeConfig(KernelConfig, score_mod.ScoreModFlags):
     team_warps: int = 4
     teams: int = 2
     stages: int = 2
-    kept: int = 64
-    normal: int = 0
 
     @property
     def shared_bytes(self) -> int:

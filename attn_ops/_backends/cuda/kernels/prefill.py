@@ -25,6 +25,7 @@ FEATURES = {"sinks", "batch_invariant", "dropout_seed", *score_mod.FEATURES, *MA
 SURVEY_THREADS = 320  # as in csrc/prefill/shared.cuh
 KEYS_WORTH_SPLITTING = 2048
 SHORT_SEQUENCE_KEYS = 32
+STAGGER_CLOCKS = 1200  # half of a block's time
 
 Tiling = struct("Tiling", (Divisor, "pack tile_tokens head_tiles head_sets"))
 Gangs = struct("Gangs", (StreamK, "stream_k"), (c_int32, "scatter bits"))
@@ -67,6 +68,8 @@ class PrefillConfig(KernelConfig, score_mod.ScoreModFlags):
     stages: int = 2
     q_stages: int = 2
     interleaved: bool = False
+    lands_by_tma: bool = False  # fp8 is gathered a run of keys at a time, and not a key
+    pfence: bool = False
     q_in_registers: bool = False
     consumer_registers: int = 216
 
@@ -84,31 +87,33 @@ class PrefillConfig(KernelConfig, score_mod.ScoreModFlags):
 
 @dataclass(frozen=True)
 class BlockCosts:
-    """For stream-K, in quarters of the time that a full tile takes over one block."""
+    """For stream-K, in sixteenths of the time that a full tile takes over one block. Fitted to CTAs' times on an H100."""
 
-    light: int = 3  # a block with one warpgroup busy
-    full: int = 4
-    from_dram: int = 6
-    light_opening: float = 3
-    full_opening: float = 5
-    light_margin: float = 1.5
-    full_margin: float = 4
-    stagger: int = 1200
-    splitting: float = 6
-    scatter: float = 0.382
-    empty: float = 1
-    min_range: float = 3
+    light: int = 13  # a block with one warpgroup busy
+    full: int = 16
+    from_dram: int = 24
+    light_opening: int = 13
+    full_opening: int = 20
+    light_margin: int = 7
+    full_margin: int = 25
+    splitting: int = 24
+    empty: int = 4
+    min_range: int = 13
 
 
 def decline(p: Problem, gpu: Gpu) -> str | None:
     return None if gpu.capability == (9, 0) else "its kernel for many queries needs a Hopper GPU"
 
 
+def _has_runs(p: Problem, keys: int) -> bool:
+    """Whether TMA can bring that many keys with one copy."""
+    return key_layout(p.k) == value_layout(p.v) == "rows" and (p.block_table is None or p.page_size % keys == 0)
+
+
 def _gathers(p: Problem) -> bool:
     if p.op == "prefill":  # its keys are copied if they are not rows. TMA would bring a whole block for a few keys.
         return p.packed and not p.batch_invariant and p.batch > 256 and p.capacity < SHORT_SEQUENCE_KEYS * p.batch
-    rows = p.stored_dtype == p.q.dtype and key_layout(p.k) == value_layout(p.v) == "rows"
-    return not rows or (p.block_table is not None and p.page_size % 8 != 0)
+    return p.stored_dtype != p.q.dtype or not _has_runs(p, 8)
 
 
 def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
@@ -148,6 +153,8 @@ def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
         config = replace(config, invariant_rows=room - config.tile_rows)
     if not gather and p.block_table is None:
         config = replace(config, copy_keys=config.block_keys)
+    elif config.q_in_registers and _has_runs(p, 16):
+        config = replace(config, copy_keys=16, lands_by_tma=True)
     elif not gather:
         several_whole_panels = p.dim > 64 and p.dim % 64 == p.v_dim % 64 == 0
         interleaved = several_whole_panels and all(map(page_octets, (p.k, p.v)))
@@ -180,10 +187,13 @@ def _order(p: Problem, gpu: Gpu, config: PrefillConfig, fewest_tiles: int, most_
 
 
 def _costs(config: PrefillConfig) -> Any:
-    c = overridden("costs", BlockCosts(full_opening=7) if config.fp8 else BlockCosts())
+    usual = (
+        BlockCosts(light=14, full_opening=29) if config.fp8 else BlockCosts(light=15) if config.gather else BlockCosts()
+    )
+    c = overridden("costs", usual)
 
-    def counts(*quarters: float) -> tuple[int, ...]:
-        return tuple(int(config.block_keys / 4 * each) for each in quarters)
+    def counts(*sixteenths: int) -> tuple[int, ...]:
+        return tuple(config.block_keys // 4 * each for each in sixteenths)
 
     weights = (c.light, c.full if config.warpgroups == 2 else c.light, c.full)
     openings, margins = counts(c.light_opening, *[c.full_opening] * 2), counts(c.light_margin, *[c.full_margin] * 2)
@@ -192,7 +202,7 @@ def _costs(config: PrefillConfig) -> Any:
 
 def _scatter(ranges: int) -> int:
     """A stride that visits every range. Near the golden section, any run of its steps is spread evenly."""
-    return next(stride for stride in count(max(1, round(overridden("costs", BlockCosts()).scatter * ranges))) if gcd(stride, ranges) == 1)
+    return next(stride for stride in count(round(0.382 * ranges)) if gcd(stride, ranges) == 1)
 
 
 def plan(p: Problem, gpu: Gpu) -> Plan:
@@ -212,10 +222,13 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
         v_page_octets=page_octets(p.v),
         keys_in_l2=gpu.l2_bytes // 3 // (p.stored_dtype.itemsize * (p.dim + p.v_dim)),
         order=order,
-        stagger=overridden("costs", BlockCosts()).stagger * (most_tiles <= gpu.sms),
+        stagger=STAGGER_CLOCKS * (most_tiles <= gpu.sms),
     )
     q_maps = [query_map(p, pack, tokens) for pack, tokens, _, _ in tilings]
-    k_maps = [None if config.gather else key_map(p, name, config.copy_keys, config.interleaved) for name in "kv"]
+    k_maps = [
+        None if config.gather and not config.lands_by_tma else key_map(p, name, config.copy_keys, config.interleaved)
+        for name in "kv"
+    ]
     maps = (q_maps[0] if short_q_len else None, q_maps[1], *k_maps)
 
     def attend(ctas: int) -> KernelLaunch:

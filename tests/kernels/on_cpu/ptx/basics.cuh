@@ -17,6 +17,7 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 template <class T> constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 template <class T> T clamp(T x, T low, T high) { return min(max(x, low), high); }
+inline void forget_loads() {}
 inline int __popc(u32 x) { return __builtin_popcount(x); }
 inline int __clzll(i64 x) { return __builtin_clzll(x); }
 inline float __fdividef(float a, float b) { return a / b; }
