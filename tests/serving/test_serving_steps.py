@@ -296,6 +296,7 @@ def test_a_latent_cache_is_written_in_place_by_compiled_code(device, dtype):
     assert all(torch.equal(a.float(), b.float()) for (a, _), (b, _) in zip(cache.layers, reference.layers, strict=True))
 
 
+@pytest.mark.each_torch
 def test_an_exported_decode_step_survives_saving_and_serves_any_batch(device, tmp_path):
     class Decode(torch.nn.Module):
         def forward(self, layers, step, x):
