@@ -57,7 +57,7 @@ struct Partial {
 };
 
 // Grid: (jobs, CTAs that share each job). The order of additions depends on the number of splits alone.
-extern "C" __global__ __launch_bounds__(Config::THREADS, 1024 / Config::THREADS) void attn_ops_combine(
+extern "C" __global__ __launch_bounds__(Config::THREADS, Config::THREADS == 256 ? 5 : 2) void attn_ops_combine(
     const __grid_constant__ CombineParams params) {
   const Problem& p = params.problem;
   pdl_launch_dependents();

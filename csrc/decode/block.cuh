@@ -84,7 +84,8 @@ template <int COLUMNS, bool ACROSS> struct KeyRows {
   static INLINE int column_of_row(u32 row) { return FP8 ? row % 8 * 2 + row / 8 : row; }
 };
 
-// Transposed values: one row a column, as two halves of 8 keys. A half never straddles pages.
+// Transposed values: one row a column, as two halves of 8 keys. A half never straddles pages. They take no cache
+// policy, which ptxas miscompiles here even so.
 struct ValueColumns {
   static constexpr int HALF_BYTES = 8 * STORED_BYTES;
   alignas(128) char bytes[ceil_div(V_DIM, 32) * 32 * 2 * HALF_BYTES];
@@ -100,7 +101,7 @@ struct ValueColumns {
     auto copy_columns = [&](int bytes) {
       UNROLL for (u32 i = 0; i < V_DIM; i += 16)
         copy_async<HALF_BYTES>(to + offset(first_column, half) + i * 2 * HALF_BYTES,
-                                         from + u64(i) * strides.inner, bytes, source.policy);
+                                         from + u64(i) * strides.inner, bytes);
     };
     if (source.live_keys >= BLOCK_KEYS) copy_columns(HALF_BYTES);  // a size known at compile time makes a cheaper copy
     else copy_columns(live_bytes);

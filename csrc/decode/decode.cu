@@ -34,7 +34,7 @@ INLINE void attend_range(const DecodeParams& params, const Team& team, Fetcher& 
   }
 }
 
-extern "C" __global__ __launch_bounds__(MOST_THREADS) void attn_ops_decode(const __grid_constant__ DecodeParams params) {
+extern "C" __global__ __launch_bounds__(MOST_THREADS, 1) void attn_ops_decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char storage[];
   __shared__ Split splits[MOST_THREADS / 32][SPLIT_SLOTS];
   const DecodeSchedule& schedule = params.schedule;

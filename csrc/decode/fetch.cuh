@@ -54,6 +54,7 @@ struct Fetcher {
   // Starts the block that was last looked up on its way.
   INLINE void fetch(u32 to) const {
     if (live_keys <= 0) return;
+    to = not_uniform(to);  // as `copy_async` asks
     const auto& [tensors, layout] = params.problem;
     int kv_head = kv_head_of(params.schedule, team.head_set);
     bool read_once = params.schedule.head_tiles.value == 1;

@@ -61,7 +61,7 @@ struct Consumer {
 
   // What the gather warps wrote must be fenced before the tensor cores read it. Here that is cheaper than there.
   static INLINE void fence_gathered_block() {
-    if constexpr (GATHER && !Config::PFENCE) fence_async_proxy();
+    if constexpr (GATHER) fence_async_proxy();
   }
 
   // Returns whether this warpgroup has rows in it. `blocks_left` is 0 after the last tile.

@@ -31,7 +31,6 @@ template <int COLUMNS, bool ACROSS> struct GatheredRows {
 
   static INLINE void for_each_piece(int warp, const WarpKeys& keys, auto visit) {
     u32 lane = threadIdx.x % 32, first_key = ACROSS ? lane % WARP_KEYS : lane / LANES;
-    if (LANDS_BY_TMA) first_key = key_of_lane();
     u32 first_piece = ACROSS ? lane / WARP_KEYS : lane % LANES;
     u64 stride = ACROSS ? keys.inner_stride : 16;
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
@@ -47,20 +46,7 @@ template <int COLUMNS, bool ACROSS> struct GatheredRows {
     }
   }
 
-  // TMA lands rows swizzled. Keys k and k ^ 5 side by side then have no bank conflict, there or in the block.
-  static INLINE u32 key_of_lane() { return threadIdx.x % 32 / 8 * 2 ^ threadIdx.x / 4 % 2 * 5; }
-  static INLINE u32 landing_place(int number) {
-    if (!LANDS_BY_TMA) return (32 * number + lane_id()) * PIECE_BYTES;
-    return (number / EACH * 8 + key_of_lane()) * PANEL_ROW_BYTES + swizzled(key_of_lane(), number % EACH * LANES + threadIdx.x % LANES);
-  }
-
-  // cp.async never brings them.
-  static INLINE void zero_dead_keys(Operand<V_PANELS>& block, int warp, Range live) {
-    if (!LANDS_BY_TMA || live.size() == WARP_KEYS) return;
-    __syncwarp();
-    int first = warp * WARP_KEYS;
-    block.zero({first, first + live.first}), block.zero({first + live.end, first + WARP_KEYS});
-  }
+  static INLINE void zero_dead_keys(char*, int, Range) {}  // they were never copied
 };
 
 // Transposed values stay so: for each run of 8 keys, 16 bytes of each column. A run never straddles pages.
@@ -80,14 +66,12 @@ struct GatheredColumns {
     }
   }
 
-  static INLINE u32 landing_place(int number) { return (32 * number + lane_id()) * PIECE_BYTES; }
-
   // Those that share a run with the first live key. They may be NaN, which a weight of zero would not hide.
-  static INLINE void zero_dead_keys(Operand<V_PANELS>& block, int warp, Range live) {
+  static INLINE void zero_dead_keys(char* block, int warp, Range live) {
     if (live.first % 8 == 0) return;
     wait_for_all_copies();
     __syncwarp();
-    u16* run = reinterpret_cast<u16*>(block.bytes + (warp * WARP_KEYS + live.first) / 8 * TRANSPOSED_RUN_BYTES);
+    u16* run = reinterpret_cast<u16*>(block + (warp * WARP_KEYS + live.first) / 8 * TRANSPOSED_RUN_BYTES);
     NO_UNROLL for (int i = lane_id(); i < V_DIM * 8; i += 32)
       if (i % 8 < live.first % 8) run[i] = 0;
   }

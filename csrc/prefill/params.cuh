@@ -6,10 +6,10 @@ constexpr Dtype ELEMENT = Config::ELEMENT, STORED = Config::STORED;  // of q and
 constexpr int DIM = Config::DIM, V_DIM = Config::V_DIM, BLOCK_KEYS = Config::BLOCK_KEYS, COPY_KEYS = Config::COPY_KEYS;
 constexpr int WARPGROUPS = Config::WARPGROUPS, STAGES = Config::STAGES, Q_STAGES = Config::Q_STAGES;
 constexpr bool FP8 = Config::FP8, GATHER = Config::GATHER, INTERLEAVED = Config::INTERLEAVED;
-constexpr bool LANDS_BY_TMA = Config::LANDS_BY_TMA;
+constexpr bool WIDENS = FP8 && !GATHER;  // a warpgroup stands between TMA and the consumers
 
 constexpr int TILE_ROWS = 64 * WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS;
-constexpr int PRODUCER_THREADS = 128, THREADS = PRODUCER_THREADS + 128 * WARPGROUPS;
+constexpr int PRODUCER_THREADS = WIDENS ? 256 : 128, THREADS = PRODUCER_THREADS + 128 * WARPGROUPS;
 constexpr Dtype OPERAND = FP8 ? Dtype::float16 : ELEMENT;  // what the matrix instructions multiply
 
 // A way to cut a sequence's rows into tiles: along its tokens, and into sets of `pack` heads of one GQA group.

@@ -1,9 +1,11 @@
 // Attention on Hopper's tensor cores, for any mix of sequences. docs/kernels.md explains the design.
-// A persistent CTA has a scheduler warp, three producer warps and WARPGROUPS consumer warpgroups.
+// A persistent CTA has a scheduler warp, three producer warps, WARPGROUPS consumer warpgroups, and for fp8 maybe a
+// widener.
 #include "prefill/consumer.cuh"
 #include "prefill/gather_producer.cuh"
 #include "prefill/scheduler.cuh"
 #include "prefill/tma_producer.cuh"
+#include "prefill/widener.cuh"
 
 // What the consumers leave of a thread's share at launch.
 constexpr int CONSUMER_REGISTERS = Config::CONSUMER_REGISTERS, LAUNCH_REGISTERS = 65536 / THREADS / 8 * 8;
@@ -15,14 +17,14 @@ INLINE void set_up(const PrefillParams& params, Shared& shared) {
   UNROLL for (Barrier& ready : shared.tile_ready) ready.init(1);
     shared.tile_wanted.init(1), shared.v_landed[0].init(1), shared.v_landed[1].init(1);
     shared.q_ring.init(1, CONSUMER_WARPS);
-    shared.k_ring.init(GATHER ? GATHER_WARPS : 1, CONSUMER_WARPS);
-    shared.v_ring.init(GATHER ? GATHER_WARPS : 1, CONSUMER_WARPS);
+    constexpr int FILLING_WARPS = GATHER ? GATHER_WARPS : WIDENS ? 4 : 1;
+    shared.k_ring.init(FILLING_WARPS, CONSUMER_WARPS), shared.v_ring.init(FILLING_WARPS, CONSUMER_WARPS);
+    if (WIDENS) shared.landing_rings[0].init(1, 4), shared.landing_rings[1].init(1, 4);
   }
-  if (LANDS_BY_TMA && threadIdx.x < sizeof(shared.landed) / sizeof(Barrier)) reinterpret_cast<Barrier*>(shared.landed)[threadIdx.x].init(1);
   if (threadIdx.x == THREADS - 64) {
     params.q[1].prefetch();
     if (params.schedule.short_q_len) params.q[0].prefetch();
-    if (!GATHER || LANDS_BY_TMA) params.k.prefetch(), params.v.prefetch();
+    if (!GATHER) params.k.prefetch(), params.v.prefetch();
   }
   // Where `pack` doesn't divide the tile, no copy reaches the last rows, and garbage there would slow the softmax.
   auto filled = [](const Tiling& tiling) { return tiling.pack.value * tiling.tile_tokens.value; };
@@ -35,12 +37,17 @@ INLINE void set_up(const PrefillParams& params, Shared& shared) {
 
 INLINE void produce(const PrefillParams& params, Shared& shared, int warp) {
   if constexpr (GATHER) {
-    GatherProducer producer{params, params.problem, shared, warp};
+    GatherProducer producer{params.problem, shared, warp};
     if constexpr (FP8) producer.widen_blocks();
     else producer.copy_blocks();
+  } else if constexpr (WIDENS) {
+    Landing keys = shared.landing(0), values = shared.landing(1);
+    if (warp == 0) load_keys(params, shared, keys.blocks, keys.ring);
+    else if (warp < 3) load_values(params, shared, values.blocks, values.ring, warp - 1);
+    else widen_blocks(shared);
   } else {
-    if (warp == 0) load_keys(params, shared);
-    else load_values(params, shared, warp - 1);
+    if (warp == 0) load_keys(params, shared, shared.k, shared.k_ring);
+    else load_values(params, shared, shared.v, shared.v_ring, warp - 1);
   }
 }
 

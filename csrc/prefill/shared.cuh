@@ -37,6 +37,13 @@ template <int PANELS> struct alignas(1024) Operand {
 // Where a row's 16-byte chunk lies in it, under the 128-byte swizzle.
 INLINE u32 swizzled(u32 row, u32 chunk) { return (chunk ^ row % 8) * 16; }
 
+// Where TMA lands keys or values in fp8.
+using Landed = Operand<1>;
+struct Landing {
+  Landed (&blocks)[LANDING_STAGES];
+  Ring<LANDING_STAGES>& ring;
+};
+
 // What the CTA measures before any key is loaded.
 constexpr int SURVEY_THREADS = 320;
 struct Survey {
@@ -56,16 +63,19 @@ struct Shared {
   Operand<K_PANELS> k[STAGES];
   Operand<V_PANELS> v[STAGES];
   alignas(1024) char q[Q_STAGES][K_PANELS][Q_PANEL_BYTES];
-  char landing[GATHER_WARPS][LANDING_STAGES][FP8 ? LANDING_BYTES : 16];  // fp8 as it is stored
+  alignas(16) char fp8_room[GATHER_WARPS][LANDING_STAGES][FP8 ? LANDING_BYTES : 16];  // as it is stored, before it is widened
   alignas(16) char staging[CONSUMER_WARPS][STORE_MATRICES * 128];
   Tile tiles[QUEUE_TILES];
   RangeCursor cursor;
   TilePosition position;  // this and the next are for whole tiles what the cursor is for stream-K
   u32 tile_starts[33];
   Barrier tile_ready[QUEUE_TILES], tile_wanted, v_landed[2];
-  Barrier landed[GATHER_WARPS][LANDING_STAGES][2];  // keys and values, if LANDS_BY_TMA
   Ring<Q_STAGES> q_ring;
   Ring<STAGES> k_ring, v_ring;
+  Ring<LANDING_STAGES> landing_rings[2];
+
+  // Side 0 is the keys, and side 1 the values.
+  INLINE Landing landing(int side) { return {reinterpret_cast<Landed(*)[LANDING_STAGES]>(fp8_room)[side], landing_rings[side]}; }
 
   INLINE Survey& survey() { return *reinterpret_cast<Survey*>(k); }
   INLINE Tile& tile(u32 number) { return tiles[number % QUEUE_TILES]; }

@@ -61,18 +61,18 @@ struct TmaProducer {
   }
 };
 
-INLINE void load_keys(const PrefillParams& params, Shared& shared) {
+template <int PANELS, u32 SIZE> INLINE void load_keys(const PrefillParams& params, Shared& shared, Operand<PANELS> (&blocks)[SIZE], Ring<SIZE>& ring) {
   TmaProducer at{params.k, params.schedule.k_page_octets};
   at.for_each_block(params.problem, shared, [&](const Tile& tile) {
     if (at.blocks_left == min(tile.blocks, BLOCKS_TO_CLAIM_AHEAD) && lane_id() == 0) shared.tile_wanted.arrive();
-    at.copy(shared.k[at.use % STAGES], shared.k_ring.wait_until_free(at.use));
+    at.copy(blocks[at.use % SIZE], ring.wait_until_free(at.use));
   });
 }
 
 // A weight of zero does not hide a NaN, so values outside the live keys must be zeros before the product sees them.
 // While one warp waits to zero them, the other sends for the next block.
-INLINE void load_values(const PrefillParams& params, Shared& shared, int turn) {
-  static_assert(GATHER || STAGES % 2 == 0, "a stage must have one warp, or that could miss a phase");
+template <int PANELS, u32 SIZE> INLINE void load_values(const PrefillParams& params, Shared& shared, Operand<PANELS> (&blocks)[SIZE], Ring<SIZE>& ring, int turn) {
+  static_assert(GATHER || SIZE % 2 == 0, "a stage must have one warp, or that could miss a phase");
   TmaProducer at{params.v, params.schedule.v_page_octets};
   u32 edges = 0;
   at.for_each_block(params.problem, shared, [&](const Tile& tile) {
@@ -82,8 +82,8 @@ INLINE void load_values(const PrefillParams& params, Shared& shared, int turn) {
     int copied = params.problem.tensors.block_table ? ceil_div<u32>(live_end, COPY_KEYS) * COPY_KEYS : BLOCK_KEYS;
     Range before = {0, min(live.first - at.first_key, BLOCK_KEYS)}, after = {live_end, copied};
     bool edge = uniform(before.size() > 0 || after.size() > 0);
-    Barrier& full = shared.v_ring.wait_until_free(at.use);
-    Operand<V_PANELS>& block = shared.v[at.use % STAGES];
+    Barrier& full = ring.wait_until_free(at.use);
+    auto& block = blocks[at.use % SIZE];
     at.copy(block, edge ? shared.v_landed[turn] : full);
     if (!edge) return;
     shared.v_landed[turn].wait(edges++);

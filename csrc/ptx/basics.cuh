@@ -22,6 +22,9 @@ INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 // Tells the compiler that all lanes hold the same value, so that it may live in a uniform register.
 INLINE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
+// And the opposite: nothing about the value is known to it.
+INLINE u32 not_uniform(u32 x) { return __shfl_sync(ALL_LANES, x, lane_id()); }
+
 // Makes the compiler load values again, where it would keep them in registers.
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 

@@ -47,6 +47,11 @@ template <Dtype TYPE, int FIRST, int SECOND> INLINE u32 fp8_to_float16_pair(u32 
   return pair;
 }
 
+template <Dtype TYPE> INLINE uint4 fp8_to_float16(u32 low, u32 high) {
+  return {fp8_to_float16_pair<TYPE, 0, 1>(low), fp8_to_float16_pair<TYPE, 2, 3>(low),
+          fp8_to_float16_pair<TYPE, 0, 1>(high), fp8_to_float16_pair<TYPE, 2, 3>(high)};
+}
+
 // Saturating, to nearest even, with PyTorch's bits. It needs no fp8 hardware.
 template <int MANTISSA_BITS, int BIAS> INLINE u32 to_fp8(float x, float largest) {
   constexpr int DROPPED = 23 - MANTISSA_BITS;

@@ -2,7 +2,8 @@
 #pragma once
 #include "ptx/barrier.cuh"
 
-// Reads `live_bytes` and fills the rest of BYTES with zeros.
+// Reads `live_bytes` and fills the rest of BYTES with zeros. No part of `to` may be known to be uniform: ptxas 13.0
+// would fold it into an illegal instruction.
 template <int BYTES> INLINE void copy_async(u32 to, const void* from, int live_bytes, u64 policy) {
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
@@ -11,7 +12,7 @@ template <int BYTES> INLINE void copy_async(u32 to, const void* from, int live_b
     asm volatile("cp.async.ca.shared.global.L2::cache_hint.L2::128B [%0], [%1], %2, %3, %4;" ::"r"(to), "l"(from),
                  "n"(BYTES), "r"(live_bytes), "l"(policy) : "memory");
 }
-// Without a cache policy. With one, ptxas 13.0 can emit an illegal instruction if part of `to` is uniform.
+// Without a cache policy. Here `to` may be anything.
 template <int BYTES> INLINE void copy_async(u32 to, const void* from, int live_bytes) {
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

@@ -32,6 +32,7 @@ ON_HOPPER = {
     **{f"{d}-{dv}-decode-scores": paged_call((4, 4), dim=d, v_dim=dv, **SCORE_OPTIONS) for d, dv in HEAD_SIZES},
     "float16-softcap": paged_call(dtype=torch.float16, softcap=50.0),
     "draft-on-small-pages": paged_call(page_size=1, dim=256, **DRAFT),
+    "e4m3": paged_call(stored=E4M3),
     "e5m2": paged_call(stored=E5M2, dim=80),
     "older-layout": paged_call(older_layout=True, dim=160),
     "everything": paged_call(**EVERYTHING | DRAFT),
@@ -59,7 +60,9 @@ def sass_of(cubin):
     with NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([pytest.importorskip("triton").knobs.nvidia.nvdisasm.path, file.name], text=True)
+        return subprocess.check_output(
+            [pytest.importorskip("triton").knobs.nvidia.nvdisasm.path, file.name], text=True, stderr=subprocess.DEVNULL
+        )
 
 
 @cache

@@ -23,7 +23,7 @@ def replay_at_other_lengths(backend, device):
 
 @on_gpu_kernels
 def test_the_first_call_ever_may_be_a_capture_at_length_0(backend, tmp_path):
-    code = "import sys, test_graphs; test_graphs.replay_at_other_lengths(sys.argv[1], 'cuda')"
+    code = "import sys; from ops import test_graphs; test_graphs.replay_at_other_lengths(sys.argv[1], 'cuda')"
     run_python(code, backend, ATTN_OPS_CACHE_DIR=str(tmp_path / "cuda"), TRITON_CACHE_DIR=str(tmp_path / "triton"))
 
 

@@ -63,7 +63,7 @@ def decline(p: Problem, gpu: Gpu) -> None:
 
 def most_rows(p: Problem) -> int:
     """To a KV head, in one pass. 16 wider rows would not fit in registers."""
-    return 8 if p.v_dim > 128 else 16
+    return 8 if p.dim > 128 else 16
 
 
 def takes_many_passes(p: Problem) -> bool:

@@ -68,14 +68,16 @@ class PrefillConfig(KernelConfig, score_mod.ScoreModFlags):
     stages: int = 2
     q_stages: int = 2
     interleaved: bool = False
-    lands_by_tma: bool = False  # fp8 is gathered a run of keys at a time, and not a key
-    pfence: bool = False
     q_in_registers: bool = False
     consumer_registers: int = 216
 
     @property
     def tile_rows(self) -> int:
         return 64 * self.warpgroups
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + (self.fp8 and not self.gather) + self.warpgroups)
 
     @property
     def shared_bytes(self) -> int:
@@ -87,7 +89,7 @@ class PrefillConfig(KernelConfig, score_mod.ScoreModFlags):
 
 @dataclass(frozen=True)
 class BlockCosts:
-    """For stream-K, in sixteenths of the time that a full tile takes over one block. Fitted to CTAs' times on an H100."""
+    """For stream-K, in sixteenths of the time that a full tile takes over one block, as measured on an H100."""
 
     light: int = 13  # a block with one warpgroup busy
     full: int = 16
@@ -105,15 +107,11 @@ def decline(p: Problem, gpu: Gpu) -> str | None:
     return None if gpu.capability == (9, 0) else "its kernel for many queries needs a Hopper GPU"
 
 
-def _has_runs(p: Problem, keys: int) -> bool:
-    """Whether TMA can bring that many keys with one copy."""
-    return key_layout(p.k) == value_layout(p.v) == "rows" and (p.block_table is None or p.page_size % keys == 0)
-
-
 def _gathers(p: Problem) -> bool:
     if p.op == "prefill":  # its keys are copied if they are not rows. TMA would bring a whole block for a few keys.
         return p.packed and not p.batch_invariant and p.batch > 256 and p.capacity < SHORT_SEQUENCE_KEYS * p.batch
-    return p.stored_dtype != p.q.dtype or not _has_runs(p, 8)
+    in_runs = key_layout(p.k) == value_layout(p.v) == "rows" and (p.block_table is None or p.page_size % 8 == 0)
+    return not in_runs or (p.stored_dtype != p.q.dtype and not 64 < p.dim <= 128)  # the widener takes two panels
 
 
 def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
@@ -122,6 +120,8 @@ def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
         if p.dim == 64:
             return {"block_keys": 96, "warpgroups": 3, "consumer_registers": 152}
         return {"block_keys": 96 if p.dim <= 128 else 48, "consumer_registers": 216}
+    if p.stored_dtype != p.q.dtype:
+        return {"block_keys": 96, "consumer_registers": 208}
     if p.dim == 64:
         return {"warpgroups": 3, "consumer_registers": 160}
     if p.dim <= 128 and p.softcap:
@@ -153,10 +153,8 @@ def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
         config = replace(config, invariant_rows=room - config.tile_rows)
     if not gather and p.block_table is None:
         config = replace(config, copy_keys=config.block_keys)
-    elif config.q_in_registers and _has_runs(p, 16):
-        config = replace(config, copy_keys=16, lands_by_tma=True)
     elif not gather:
-        several_whole_panels = p.dim > 64 and p.dim % 64 == p.v_dim % 64 == 0
+        several_whole_panels = not fp8 and p.dim > 64 and p.dim % 64 == p.v_dim % 64 == 0
         interleaved = several_whole_panels and all(map(page_octets, (p.k, p.v)))
         config = replace(config, copy_keys=gcd(config.block_keys, p.page_size), interleaved=interleaved)
     depths = ((4, 2), (3, 2), (3, 1), (2, 2), (2, 1)) if gather and not fp8 else ((4, 2), (2, 2), (2, 1))
@@ -225,16 +223,11 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
         stagger=STAGGER_CLOCKS * (most_tiles <= gpu.sms),
     )
     q_maps = [query_map(p, pack, tokens) for pack, tokens, _, _ in tilings]
-    k_maps = [
-        None if config.gather and not config.lands_by_tma else key_map(p, name, config.copy_keys, config.interleaved)
-        for name in "kv"
-    ]
+    k_maps = [None if config.gather else key_map(p, name, config.copy_keys, config.interleaved) for name in "kv"]
     maps = (q_maps[0] if short_q_len else None, q_maps[1], *k_maps)
 
     def attend(ctas: int) -> KernelLaunch:
-        return KernelLaunch(
-            config, (ctas, 1), 128 * (1 + config.warpgroups), config.shared_bytes, bytes(schedule), maps
-        )
+        return KernelLaunch(config, (ctas, 1), config.threads, config.shared_bytes, bytes(schedule), maps)
 
     if order == Order.FIXED:
         return Plan([attend(min(gpu.sms, most_tiles))])
