@@ -25,8 +25,13 @@ def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 def write(tokens: int, stored: torch.dtype = torch.bfloat16) -> Call:
     k, v = _normal(2, tokens, KV_HEADS, DIM)
     caches = _normal(2, PAGES, PAGE_SIZE, KV_HEADS, DIM, dtype=stored)
-    call = partial(attn_ops.write_cache, k, v, *caches, torch.randperm(PAGES * PAGE_SIZE, device="cuda")[:tokens])
-    return lambda: (call(), caches)[1]
+    slots = torch.randperm(PAGES * PAGE_SIZE, device="cuda")[:tokens]
+
+    def call() -> Tensor:
+        attn_ops.write_cache(k, v, caches[0], caches[1], slots)
+        return caches
+
+    return call
 
 
 def merge(tokens: int) -> Call:

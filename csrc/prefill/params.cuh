@@ -54,8 +54,9 @@ struct PrefillSchedule {
   int k_page_octets, v_page_octets;  // the page strides in runs of 8 keys, if INTERLEAVED
   int keys_in_l2;                    // how many keys and values of one head should be in use at once
   Order order;
-  int stagger;     // where no CTA has a second tile: the clocks that one waits for each block that it is shorter
-  Gangs gangs[2];  // the device takes the faster of the first `gang_choices`
+  int may_be_padded;  // if the one sequence does not fill q, the order is stream-K after all
+  int stagger;        // where no CTA has a second tile: the clocks that one waits for each block that it is shorter
+  Gangs gangs[2];     // the device takes the faster of the first `gang_choices`
   int gang_choices;
   Costs costs;
 

@@ -54,11 +54,11 @@ INLINE void produce(const PrefillParams& params, Shared& shared, int warp) {
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attn_ops_prefill(const __grid_constant__ PrefillParams params) {
   extern __shared__ __align__(1024) char storage[];
   Shared& shared = *reinterpret_cast<Shared*>(storage);
-  bool stream_k = !Config::WHOLE_TILES || params.schedule.order == Order::stream_k;
   int warp = uniform(threadIdx.x / 32);
   set_up(params, shared);
   pdl_wait();
   pdl_launch_dependents();
+  bool stream_k = takes_stream_k(params);
   if (stream_k && warp < params.schedule.gangs[0].stream_k.warps) measure_line(params, shared.survey());
   __syncthreads();
 

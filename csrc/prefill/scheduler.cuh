@@ -2,6 +2,12 @@
 #pragma once
 #include "prefill/shared.cuh"
 
+INLINE bool takes_stream_k(const PrefillParams& params) {
+  if (!Config::WHOLE_TILES || params.schedule.order == Order::stream_k) return true;
+  int tokens = params.problem.layout.max_q_len;
+  return uniform(params.schedule.may_be_padded && queries_of(params.problem, 0).size() < tokens - tokens / 32);
+}
+
 // By the warps that have runs, before the CTA synchronises.
 INLINE void measure_line(const PrefillParams& params, Survey& survey) {
   const PrefillSchedule& schedule = params.schedule;
@@ -51,7 +57,7 @@ INLINE void schedule_range(const PrefillParams& params, Shared& shared) {
   queue.close();
 }
 
-INLINE int* tile_counter(const Problem& p) { return reinterpret_cast<int*>(p.tensors.scratch); }
+INLINE int* tile_counter(const Problem& p) { return &jobs(p)->first_row; }  // whole tiles leave the jobs unused
 
 // A window of 32 packed sequences, one to a lane, that slides along the batch. The rows before the first sequence are
 // numbered last, so that a short call's tiles are usually the first sequence's, and need no scan.
@@ -96,6 +102,7 @@ INLINE void let_longer_tiles_load(const PrefillSchedule& schedule, const Tile& t
 }
 
 INLINE void schedule_whole_tiles(const PrefillParams& params, Shared& shared) {
+  if (params.schedule.may_be_padded && lane_id() == 0) jobs(params.problem)[blockIdx.x].splits = 0;
   BatchScan scan{shared.tile_starts};
   u32 index = blockIdx.x;
   for (u32 number = 0;; ++number) {

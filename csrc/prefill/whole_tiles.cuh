@@ -30,7 +30,7 @@ INLINE TilePosition position_in_set(const Problem& p, const PrefillSchedule& sch
     tiles_after = set.sequences == 1 ? tiling.head_sets.divide(set.index) : set.index / head_sets;
     head_set = set.index - tiles_after * head_sets;
   } else {
-    u32 keys = p.tensors.cu_seqlens_k ? max(sequence.keys.live.end, 1) : p.layout.capacity;
+    u32 keys = p.tensors.cu_seqlens_k || p.tensors.seq_lens ? max(sequence.keys.live.end, 1) : p.layout.capacity;
     u32 kv_heads = clamp(schedule.keys_in_l2 / keys, 1u, set.sequences * p.layout.kv_heads);
     u32 section = kv_heads * tiling.head_tiles.value;
     u32 first = set.index / (section * along) * section, within = set.index - first * along;

@@ -27,11 +27,23 @@ ON_HOPPER = {
 }
 
 
+def kernels_of(call, gpu):
+    return [launch.kernel.removeprefix("attn_ops_") for launch in make_plan(call, GPUS[gpu]).launches]
+
+
 @pytest.mark.parametrize("gpu", GPUS)
 def test_each_call_gets_its_kernels(gpu):
     for name, (call, on_hopper) in ON_HOPPER.items():
-        kernels = [launch.kernel.removeprefix("attn_ops_") for launch in make_plan(call, GPUS[gpu]).launches]
-        assert kernels == (on_hopper if gpu.startswith("H100") else DECODE), name
+        assert kernels_of(call, gpu) == (on_hopper if gpu.startswith("H100") else DECODE), name
+
+
+@pytest.mark.parametrize(
+    ("queries", "kernels"),
+    [((1, 2048), ["clear_counter", "prefill"]), ((2048,), ["clear_counter", *SPLIT]), ((1, 800), SPLIT)],
+    ids=["dense", "packed, so maybe padded", "half a round over"],
+)
+def test_a_lone_chunk_keeps_its_tiles_whole_if_they_fill_their_rounds(queries, kernels):
+    assert kernels_of(paged_call(queries, batch=1), "H100") == kernels
 
 
 @pytest.mark.parametrize("name", GPUS)

@@ -47,7 +47,7 @@ FOR_CUDA = {
     "batch_invariant": replace(SPLIT, batch_invariant=True),
     "pages_of_1": replace(SPLIT, page_size=1, head_sizes=(160, 160)),
     "fp8_by_tma": replace(PAGED, fp8=torch.float8_e4m3fn, head_sizes=(128, 128), **OPTIONS),
-    "tiny_prompts": replace(PAGED, op="prefill", q_lens=(4,) * 300, k_lens=(4,) * 300),
+    "tiny_prompts": replace(PAGED, op="prefill", head_sizes=(128, 128), q_lens=(4,) * 300, k_lens=(4,) * 300),
     "few_rows": replace(SPLIT, q_form="dense", q_lens=(3, 3, 3), page_size=5, draft=3, fp8=torch.float8_e4m3fn),
 }
 RUNS = [("triton", name) for name in FOR_BOTH | FOR_TRITON] + [("cuda", name) for name in FOR_BOTH | FOR_CUDA]
@@ -66,6 +66,13 @@ def test_attention_stays_inside_its_tensors(backend, device, name):
             if not argument.startswith("cu_seqlens"):
                 call.assert_right(*result, spoiled=(1, 2), note=f"{argument}[1:3] = {value}:")
     call.assert_right(*call.launch(backend))
+
+
+@pytest.mark.parametrize("queries", [384, 20], ids=["whole", "padded"])
+def test_a_lone_chunk_stays_inside_its_tensors(device, queries):
+    case = replace(PAGED, q_lens=(queries,), k_lens=(400,), margins=(0, 384 - queries), group=1, kv_heads=196)
+    call = Call(case, device, oracle_device="cpu")
+    call.assert_right(*call.launch("cuda"))
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,10 @@ CASES = {
     "trees on long keys": replace(FP8, q_lens=(32, 64, 5), k_lens=(9000, 700, 20000)),
     "48 heads a group": replace(LLAMA, group=48, kv_heads=1, q_lens=(1, 4, 5, 99), k_lens=(20000, 900, 3, 2000)),
     "a chunk on keys that overflow L2": replace(LLAMA, group=8, kv_heads=1, q_lens=(120,), k_lens=(40000,)),
+    "a lone chunk in one round": replace(LLAMA, q_lens=(2040,), k_lens=(2100,), margins=(3, 5)),
+    "a lone chunk in four rounds": replace(LLAMA, kv_heads=8, q_lens=(2048,), k_lens=(2070,)),
+    "a lone chunk that is mostly padding": replace(LLAMA, kv_heads=8, q_lens=(9,), k_lens=(5000,), margins=(0, 2039)),
+    "a lone chunk in fp8": replace(FP8, kv_heads=8, q_lens=(1024,), k_lens=(1100,)),
     "gangs of four": replace(LLAMA, kv_heads=4, q_lens=(1, 200, 17, 5), k_lens=(3000, 2500, 129, 6000)),
     "hundreds of tiny prompts": replace(DEEPSEEK, q_lens=HORDE, k_lens=HORDE),
 }

@@ -57,7 +57,7 @@ class Schedule:
         self.tokens = self.offsets[-1] + margins[1]
         p = paged_call((self.tokens,), len(q_lens), max(*k_lens, 1), **arguments)
         p = p.replace(cu_seqlens_q=torch.tensor(self.offsets), seq_lens=torch.tensor(k_lens))
-        (launch, _), scratch_bytes = prefill.plan(p, GPUS[gpu])
+        (*_, launch, _), scratch_bytes = prefill.plan(p, GPUS[gpu])
         self.config, self.ctas, self.splits = launch.config, launch.grid[0], []
         self.scratch_rows = range(combine.first_row(p, self.ctas), scratch_bytes // combine.partial_row_bytes(p.v_dim))
 

@@ -33,7 +33,7 @@ Costs = struct("Costs", (c_int32 * 3, "weights openings margins"), (c_int32, "sp
 PrefillSchedule = struct(
     "PrefillSchedule",
     (Tiling * 2, "tilings"),
-    (c_int32, "short_q_len k_page_octets v_page_octets keys_in_l2 order stagger"),
+    (c_int32, "short_q_len k_page_octets v_page_octets keys_in_l2 order may_be_padded stagger"),
     (Gangs * 2, "gangs"),
     (c_int32, "gang_choices"),
     (Costs, "costs"),
@@ -116,6 +116,8 @@ def _gathers(p: Problem) -> bool:
 
 def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
     """The fastest on an H100. Where the softmax takes longer than the products, a third warpgroup fills the gaps."""
+    if gather and p.op == "prefill" and p.dim > 64:  # its sequences are tiny
+        return {"block_keys": 48}
     if gather:
         if p.dim == 64:
             return {"block_keys": 96, "warpgroups": 3, "consumer_registers": 152}
@@ -142,7 +144,7 @@ def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
         draft=p.draft_mask is not None,
         weight_shift=8 if fp8 or p.q.dtype == torch.float16 else -20,
         gather=gather,
-        whole_tiles=not (cached or gather),
+        whole_tiles=not (gather or (cached and p.batch_invariant)),
         q_in_registers=fp8 and 64 < p.dim <= 128,
         invariant=p.batch_invariant and cached,
         **_tile_shape(p, gather),
@@ -175,10 +177,13 @@ def _packs(p: Problem, tile_rows: int) -> tuple[int, int, int]:
 
 
 def _order(p: Problem, gpu: Gpu, config: PrefillConfig, fewest_tiles: int, most_tiles: int) -> Order:
-    """Whole tiles spare the combine kernel, where the shapes alone show that no tile is far longer than the rest."""
-    alike = not p.packed or (p.capacity <= p.tokens and most_tiles <= 3 * fewest_tiles)
-    plenty = p.capacity < KEYS_WORTH_SPLITTING or (alike and fewest_tiles >= 3 * gpu.sms)
-    if not (config.whole_tiles and (plenty or p.batch_invariant)):
+    """Whole tiles leave nothing to combine, where the shapes alone show that no tile is far longer than the rest."""
+    if p.op == "prefill":
+        alike = not p.packed or (p.capacity <= p.tokens and most_tiles <= 3 * fewest_tiles)
+        whole = p.batch_invariant or p.capacity < KEYS_WORTH_SPLITTING or (alike and fewest_tiles >= 3 * gpu.sms)
+    else:  # one request's chunk, whose tiles fill their rounds
+        whole = p.batch == 1 and -fewest_tiles % gpu.sms <= fewest_tiles // 25
+    if not (config.whole_tiles and whole):
         return Order.STREAM_K
     # Two rounds balance as well without the counter, which takes a launch to clear.
     return Order.COUNTER if most_tiles > 2 * gpu.sms else Order.FIXED
@@ -209,9 +214,8 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     tilings = [(pack, config.tile_rows // pack, p.group // pack, p.heads // pack) for pack in packs]
     _, tile_tokens, _, head_sets = tilings[p.max_q_len > short_q_len]
     fewest_tiles = ceil_div(p.max_q_len, tile_tokens) * head_sets * (1 if p.packed else p.batch)
-    most_tiles = (
-        fewest_tiles + p.packed * (min(p.batch, p.tokens) - 1) * head_sets
-    )  # each sequence may end in a partial one
+    partial_tiles = p.packed * (min(p.batch, p.tokens) - 1) * head_sets  # each sequence may end in one
+    most_tiles = fewest_tiles + partial_tiles
     order = _order(p, gpu, config, fewest_tiles, most_tiles)
     schedule = PrefillSchedule(
         tilings=tuple(Tiling(*map(divisor, tiling)) for tiling in tilings),
@@ -220,6 +224,7 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
         v_page_octets=page_octets(p.v),
         keys_in_l2=gpu.l2_bytes // 3 // (p.stored_dtype.itemsize * (p.dim + p.v_dim)),
         order=order,
+        may_be_padded=order != Order.STREAM_K and p.packed and p.op != "prefill",
         stagger=STAGGER_CLOCKS * (most_tiles <= gpu.sms),
     )
     q_maps = [query_map(p, pack, tokens) for pack, tokens, _, _ in tilings]
@@ -229,23 +234,21 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     def attend(ctas: int) -> KernelLaunch:
         return KernelLaunch(config, (ctas, 1), config.threads, config.shared_bytes, bytes(schedule), maps)
 
-    if order == Order.FIXED:
-        return Plan([attend(min(gpu.sms, most_tiles))])
-    if order == Order.COUNTER:
-        return Plan([KernelLaunch(config, (1, 1), 1, entry="clear_counter"), attend(gpu.sms)], 4)
+    clear = [KernelLaunch(config, (1, 1), 1, entry="clear_counter")] * (order == Order.COUNTER)
+    if order != Order.STREAM_K and not schedule.may_be_padded:
+        return Plan([*clear, attend(min(gpu.sms, most_tiles))], combine.JOB_BYTES * len(clear))
 
     rows = min(config.tile_rows, p.max_q_len * p.group)
     later_rows = min(config.invariant_rows, (config.invariant_splits - 1) * rows)
     partial_rows, partials = (config.tile_rows + later_rows, 1) if config.invariant else (rows, 2)
     first_row = combine.first_row(p, gpu.sms)
     # A gang as wide as this never has an idle member. A wider one may pay where a lone KV head's keys overflow L2.
-    widths = [gcd(p.kv_heads, 4)]
-    widths += [4] * (widths == [1] and p.capacity > schedule.keys_in_l2 and p.max_q_len * p.group > config.tile_rows)
+    widths = [1 if config.gather and p.op == "prefill" else gcd(p.kv_heads, 4)]  # a tiny sequence is read by one CTA
+    widths += [4] * (p.kv_heads % 2 and p.capacity > schedule.keys_in_l2 and p.max_q_len * p.group > config.tile_rows)
     for choice, width in enumerate(widths):
         line = stream_k(sequences_of(p), SURVEY_THREADS, gpu.sms // width, first_row, partial_rows)
         schedule.gangs[choice] = Gangs(line, _scatter(gpu.sms // width), width.bit_length() - 1)
     schedule.gang_choices, schedule.costs = len(widths), _costs(config)
     finish = combine.launch(p, gpu.sms, config.weight_shift, tall=True, ctas_each=2 if rows > 32 else 1)
-    return Plan(
-        [attend(gpu.sms), finish], (first_row + partials * gpu.sms * partial_rows) * combine.partial_row_bytes(p.v_dim)
-    )
+    scratch_rows = first_row + partials * gpu.sms * partial_rows
+    return Plan([*clear, attend(gpu.sms), finish], scratch_rows * combine.partial_row_bytes(p.v_dim))
