@@ -46,7 +46,7 @@ def _decline_merge(m: Merge) -> str | None:
 
 KERNELS = {
     "attention": Support(decode.FEATURES | prefill.FEATURES, prepare, _decline, _slow_because),
-    "backward": Support(backward.FEATURES, backward.prepare, backward.decline, backward.slow_because),
+    "backward": Support(backward.FEATURES, backward.prepare, backward.decline),
     "write_cache": Support(write_cache.FEATURES, write_cache.prepare, _too_old),
     "merge": Support((), merge.prepare, _decline_merge),
 }

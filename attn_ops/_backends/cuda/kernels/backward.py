@@ -67,8 +67,8 @@ class BackwardConfig(KernelConfig, score_mod.ScoreModFlags):
 
 @dataclass(frozen=True)
 class JobOrder:
-    band: int = 8  # blocks of a chain that run together
-    lag: float = 4  # iterations by which each should trail the one before it
+    band: int  # blocks of a chain that run together
+    lag: float  # iterations by which each should trail the one before it
     least_split: int = 8  # iterations; a shorter split costs more to store and sum than it saves
     waves: float = 2  # of jobs, which let a causal sequence's long and short ones even out
 
@@ -84,10 +84,6 @@ def decline(call: Backward) -> str | None:
     if (p.tokens + p.batch + p.pages * p.capacity) * p.heads >= 2**30:
         return "its backward kernel takes fewer than 2^30 queries and keys, over all heads"
     return None
-
-
-def slow_because(call: Backward) -> str | None:
-    return "its backward kernel is slower above head size 128" if call.problem.dim > 128 else None
 
 
 def make_config(p: Problem) -> BackwardConfig:
@@ -111,8 +107,14 @@ def _most_blocks(p: Problem, config: BackwardConfig) -> int:
     )
 
 
+def _job_order(p: Problem, config: BackwardConfig) -> JobOrder:
+    """The fastest on an H100. Longer bands spare DRAM, and shorter ones spare waits and balance a causal tail."""
+    band_keys = 2048 if p.reach_right < 0 else 1024
+    return overridden("jobs", JobOrder(band=band_keys // config.block_keys, lag=3 if p.dim <= 128 else 1))
+
+
 def make_layout(p: Problem, grad_out: Tensor, config: BackwardConfig, gpu: Gpu) -> Any:
-    order = overridden("jobs", JobOrder())
+    order = _job_order(p, config)
     jobs = max(p.batch, p.pages * ceil_div(p.capacity, config.block_keys)) * p.kv_heads
     iterations = ceil_div(p.tokens // p.batch, config.tile_rows) * p.group
     splits = max(1, min(int(order.waves * gpu.sms) // jobs, iterations // order.least_split))
