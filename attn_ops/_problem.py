@@ -106,7 +106,7 @@ class Problem(Options):
 
     def signature(self) -> Hashable:
         arguments = vars(self)
-        return (*arguments, *_describe(arguments.values()))
+        return (*arguments, *_describe(arguments.values()), self.k.data_ptr() == self.v.data_ptr())
 
     def features(self) -> list[str]:
         return _features(vars(self), self.stored_dtype)
@@ -187,6 +187,13 @@ class Problem(Options):
     def capacity(self) -> int:
         """The most keys that one sequence can have."""
         return self.page_size * (1 if self.block_table is None else self.block_table.shape[1])
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether each value is the first elements of its key, in the same memory."""
+        steps = zip(self.v.shape[:-1], self.v.stride(), self.k.stride(), strict=False)
+        same_rows = self.k.data_ptr() == self.v.data_ptr() and all(size == 1 or v == k for size, v, k in steps)
+        return same_rows and self.v.stride(-1) == self.k.stride(-1)
 
     @property
     def stored_dtype(self) -> torch.dtype:

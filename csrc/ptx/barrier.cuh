@@ -13,6 +13,8 @@ INLINE bool elect_one() {
   return elected;
 }
 
+INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 struct Barrier {
   u64 state;
 
@@ -21,10 +23,10 @@ struct Barrier {
   }
   INLINE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
   // For a whole warp. A predicate and not a branch, so that the compiler knows that the warp stays together.
-  INLINE void arrive_once() {
+  INLINE void arrive_once(bool wanted = true) {
     asm volatile("{.reg .pred first; setp.eq.u32 first, %1, 0; @first mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(
                      shared_address(this)),
-                 "r"(lane_id()) : "memory");
+                 "r"(lane_id() | !wanted) : "memory");
   }
   INLINE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -33,6 +35,19 @@ struct Barrier {
   // Keeps the phase open until this thread's `copy_async`s so far have landed. It does not count as an arrival.
   INLINE void hold_for_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // At the same barrier of another CTA of the cluster.
+  INLINE void arrive_at(u32 rank) {
+    asm volatile(
+        "{.reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far];}" ::"r"(
+            shared_address(this)),
+        "r"(rank) : "memory");
+  }
+  INLINE bool has_completed(u32 phase) {
+    u32 done;
+    asm volatile("{.reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.u32 %0, 1, 0, done;}"
+                 : "=r"(done) : "r"(shared_address(this)), "r"(phase & 1) : "memory");
+    return done;
   }
   // Waits until phase number `phase` has completed. Only its parity counts, so phase -1 passes at once.
   INLINE void wait(u32 phase) {

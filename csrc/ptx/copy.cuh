@@ -58,5 +58,13 @@ struct alignas(64) TensorMap {
         " [%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;" ::"r"(shared_address(to)),
         "l"(this), "r"(shared_address(&landed)), "l"(policy), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v) : "memory");
   }
+  // To the same place and barrier in each of the cluster's CTAs whose bit is set.
+  INLINE void multicast(u16 ctas, void* to, Barrier& landed, u64 policy, int x, int y, int z, int w, int v) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+        " [%0], [%1, {%5, %6, %7, %8, %9}], [%2], %3, %4;" ::"r"(shared_address(to)),
+        "l"(this), "r"(shared_address(&landed)), "h"(ctas), "l"(policy), "r"(x), "r"(y), "r"(z), "r"(w),
+        "r"(v) : "memory");
+  }
 };
 #endif

@@ -33,6 +33,8 @@ def call(q_len, dim=128, v_dim=None, dtype=torch.bfloat16, stored=None, page_siz
         "seq_lens": torch.empty(2, dtype=torch.int64),
     }
     tensors |= {name: view(tensors[name]) for name, view in (views or {}).items()}
+    if options.pop("latent", False):
+        tensors |= {"k_cache": tensors["k_cache"][:, :, :1], "v_cache": tensors["k_cache"][:, :, :1, :512]}
     if options.pop("draft", False):
         options["draft_mask"] = torch.empty(2, q_len, 8, dtype=torch.bool)
     if options.pop("ranges", False):
@@ -63,6 +65,11 @@ ROWS = {
     "float64": [{"dtype": torch.float64}],
     "head size a multiple of 16 from 64 to 256, or 192/128": [{"dim": dim} for dim in range(64, 257, 16)]
     + [{"dim": 192, "v_dim": 128}],
+    "MLA: one KV head of 576, with `v_cache = k_cache[..., :512]`": [
+        {"dim": 576, "latent": True},
+        {"dim": 576, "latent": True, "page_size": 1, "stored": torch.float8_e4m3fn, **SCORE_OPTIONS},
+    ],
+    "MLA on a GPU other than Hopper": [{"dim": 576, "latent": True, "capability": (8, 0)}],
     "any other head size": [{"dim": 32}, {"dim": 120}, {"dim": 576, "v_dim": 512}],
     "windows, softcap, ALiBi, sinks, padding, positions": [
         SCORE_OPTIONS | dict.fromkeys(("seq_starts", "q_positions"), torch.zeros(2, dtype=torch.int32))

@@ -11,7 +11,7 @@ import torch
 
 pytest.importorskip("cuda.bindings", reason="CPU-only PyTorch comes without NVRTC")
 
-from support.plans import GPUS, meta, paged_call, prefill_call
+from support.plans import GPUS, meta, mla_call, paged_call, prefill_call
 
 from attn_ops._backends.cuda import compiler, problem, structs
 from attn_ops._backends.cuda.kernels import backward, combine, merge, write_cache
@@ -38,6 +38,8 @@ ON_HOPPER = {
     "everything": paged_call(**EVERYTHING | DRAFT),
     "decode-e5m2": paged_call(ONE_QUERY, stored=E5M2, dim=80),
     "decode-older-layout": paged_call(ONE_QUERY, older_layout=True, dtype=torch.float16),
+    "mla": mla_call(),
+    "mla-everything": mla_call(stored=E4M3, batch_invariant=True, softcap=30.0, **DRAFT),
 }
 OLDER = ("A100", "L40", "RTX 5090")
 CALLS = {
@@ -68,7 +70,9 @@ def sass_of(cubin):
 @cache
 def assert_compiles_cleanly(config, gpu):
     cubin, log = compiler.compile_kernel(config, compiler.target_for(gpu.capability))
-    if getattr(config, "gather", config.name == "decode"):  # a descriptor in an odd register is an illegal instruction
+    if getattr(
+        config, "gather", config.name in ("decode", "mla")
+    ):  # a descriptor in an odd register is an illegal instruction
         assert {int(register) % 2 for register in re.findall(r"LDGSTS.*desc\[UR(\d+)", sass_of(cubin))} <= {0}, config
     local_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
     assert set(local_bytes) == {"0"}, f"{config}\n{log}"
@@ -113,6 +117,7 @@ def test_python_and_cuda_agree_on_every_struct():
     ]
     prefill, combining, decode, _ = attention
     sources = {"Combine": combining, "Decode": decode, "Write": write_config(), "Merge": merge_config()}
+    sources |= {"Mla": make_plan(mla_call(), GPUS["H100"]).launches[0].config}
     sources |= {"Backward": backward.make_config(prefill_call()), "": prefill}
     facts = {config: [] for config in sources.values()}
     for struct in structs.ALL:

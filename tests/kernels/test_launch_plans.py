@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("cuda.bindings", reason="CPU-only PyTorch comes without NVRTC")
 
-from support.plans import GPUS, paged_call, prefill_call
+from support.plans import GPUS, mla_call, paged_call, prefill_call
 
 from attn_ops._backends.cuda import HEAD_SIZES, compiler
 from attn_ops._backends.cuda.plan import make_plan
@@ -57,6 +57,15 @@ def test_every_plan_fits_the_gpu_and_64_mib(name):
         for launch in launches:
             assert launch.shared_bytes <= launch.config.shared_bytes <= gpu.shared_bytes
             assert launch.threads <= 1024 and min(launch.grid) >= 1
+
+
+@pytest.mark.parametrize("heads", [1, 16, 71, 128])
+def test_mla_scratch_is_under_128_mib_whatever_the_capacity(heads):
+    for queries, invariant in product(((1, 1), (3000, 1), (300, 5), (8192,)), (False, True)):
+        calls = (mla_call(queries, 300, capacity, heads=heads, batch_invariant=invariant) for capacity in (64, 2**21))
+        short, long = (make_plan(call, GPUS["H100"]) for call in calls)
+        assert [launch.kernel for launch in long.launches] == ["attn_ops_mla", "attn_ops_combine"]
+        assert short.scratch_bytes == long.scratch_bytes < 128 << 20
 
 
 @pytest.mark.parametrize(("capability", "target"), [((8, 6), "sm_86"), ((9, 0), "sm_90a"), ((9, 7), "compute_90")])

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.cases import Call, Case
+from support.cases import MLA, Call, Case
 from support.gradients import Training
 from support.layouts import lay_out
 
@@ -24,6 +24,7 @@ pytestmark = pytest.mark.gpu
 PAGED = Case("paged", (0, 1, 70, 2, 9), (5, 300, 201, 0, 33), group=2, kv_heads=2)
 SPLIT = replace(PAGED, q_lens=(1, 1, 20), k_lens=(17, 2500, 2100))
 OPTIONS = {"window_left": 90, "sinks": torch.float32, "seq_starts": (0, 250, 7, 0, 40), "index_dtype": torch.int64}
+LATENT = replace(MLA, q_lens=(0, 1, 7, 2, 9), k_lens=(5, 900, 201, 0, 33), margins=(1, 2))
 FOR_BOTH = {
     "paged": PAGED,
     "split_keys": SPLIT,
@@ -49,12 +50,18 @@ FOR_CUDA = {
     "fp8_by_tma": replace(PAGED, fp8=torch.float8_e4m3fn, head_sizes=(128, 128), **OPTIONS),
     "tiny_prompts": replace(PAGED, op="prefill", head_sizes=(128, 128), q_lens=(4,) * 300, k_lens=(4,) * 300),
     "few_rows": replace(SPLIT, q_form="dense", q_lens=(3, 3, 3), page_size=5, draft=3, fp8=torch.float8_e4m3fn),
+    "mla": LATENT,
+    "mla_pages_of_1": replace(LATENT, page_size=1, group=71, **OPTIONS),
+    "mla_fp8": replace(LATENT, fp8=torch.float8_e4m3fn, k_scale="one", v_scale="one"),
+    "mla_invariant": replace(LATENT, batch_invariant=True),
 }
 RUNS = [("triton", name) for name in FOR_BOTH | FOR_TRITON] + [("cuda", name) for name in FOR_BOTH | FOR_CUDA]
 
 
 @pytest.mark.parametrize(("backend", "name"), RUNS)
 def test_attention_stays_inside_its_tensors(backend, device, name):
+    if name.startswith("mla") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
     call = Call((FOR_BOTH | FOR_TRITON | FOR_CUDA)[name], device, oracle_device="cpu")
     for argument in ("seq_lens", "block_table", "cu_seqlens_q", "cu_seqlens_k"):
         if argument not in call.arguments:

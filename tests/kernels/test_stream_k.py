@@ -1,4 +1,4 @@
-"""The prefill kernel's division of work: every key once, in room that is its own, and evenly. No GPU is needed."""
+"""The prefill and MLA kernels' division of work: every key once, in room that is its own, and evenly. On the CPU."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -26,6 +26,8 @@ KERNELS = {
     "gather": {"page_size": 1},
     "three warpgroups": {"dim": 64},
     "invariant": {"batch_invariant": True},
+    "mla": {"latent": True},
+    "invariant mla": {"latent": True, "batch_invariant": True},
 }
 
 
@@ -87,11 +89,12 @@ def test_any_mix_of_lengths_is_covered_exactly_once(kernel, step):
     assert all(low.stop <= high.start for low, high in pairwise(sorted(room, key=lambda rows: rows.start)))
 
 
+@pytest.mark.parametrize("latent", [False, True])
 @settings(max_examples=40)
 @given(step=steps())
-def test_invariant_splits_follow_from_the_sequence_alone(step):
+def test_invariant_splits_follow_from_the_sequence_alone(latent, step):
     def first_sequence(**changes):
-        splits = Schedule(**step | changes, batch_invariant=True).splits
+        splits = Schedule(**step | changes, batch_invariant=True, latent=latent).splits
         return {tile: [split.keys for split in parts] for tile, parts in by_tile(splits).items() if tile[0] == 0}
 
     alone = {"q_lens": step["q_lens"][:1], "k_lens": step["k_lens"][:1], "margins": (step["margins"][0], 1)}
@@ -108,6 +111,8 @@ UNEVEN = {
     "a prompt under a sliding window": ([8192], [8192], {"window_left": 1023}),
     "a chunk with one KV head": ([700], [100_000], {"heads": 8, "kv_heads": 1, "wide": True}),
     "many tiny sequences": ([4] * 3000, [4] * 3000, {}),
+    "latent decodes beside a long one": ([1] * 32, [131072] + [2048] * 31, {"latent": True, "heads": 128}),
+    "a latent prompt": ([2048], [2048], {"latent": True, "heads": 128}),
 }
 
 
@@ -115,3 +120,7 @@ UNEVEN = {
 def test_no_cta_has_much_more_than_its_share(name):
     q_lens, k_lens, arguments = UNEVEN[name]
     assert Schedule(q_lens, k_lens, **arguments).busiest_over_mean() < 1.1
+
+
+def test_lists_of_equal_length_are_not_split_to_fill_the_last_few_sms():
+    assert not Schedule([1] * 126, [2048] * 126, latent=True, heads=128, page_size=1).jobs

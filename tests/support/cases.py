@@ -33,6 +33,7 @@ class Case:
     spare_pages: int = 0  # room in each sequence beyond the longest one's keys
     fp8: torch.dtype | None = None
     as_uint8: bool = False
+    latent: bool = False  # the values are a view of the keys' first elements
     k_scale: str | None = None  # "one", or one for "each" KV head
     v_scale: str | None = None
     # Strides
@@ -71,6 +72,10 @@ class Case:
     @property
     def heads(self):
         return self.group * self.kv_heads
+
+
+# DeepSeek's latent attention.
+MLA = Case("paged", (), (), group=16, head_sizes=(576, 512), dtype=torch.bfloat16, page_size=64, latent=True)
 
 
 @contextmanager
@@ -166,6 +171,8 @@ class Call:
             self.k, self.v = oracle.quantize(k, self.k_scale, case.fp8), oracle.quantize(v, self.v_scale, case.fp8)
         else:
             self.k, self.v = k.to(case.dtype), v.to(case.dtype)
+        if case.latent:
+            self.v = self.k[..., :v_dim]
 
     def rows(self, b):
         return slice(self.q_offsets[b], self.q_offsets[b + 1])
@@ -224,8 +231,9 @@ class Call:
             shape, self.slots = (self.batch, capacity), b * capacity + j
         self.slots[~live] = -1
         names = ("k", "v") if case.op == "prefill" else ("k_cache", "v_cache")
-        stores = self._store(self.k, shape, case.k_layout), self._store(self.v, shape, case.v_layout)
-        return arguments | dict(zip(names, stores, strict=True))
+        k = self._store(self.k, shape, case.k_layout)
+        v = k[..., : case.head_sizes[1]] if case.latent else self._store(self.v, shape, case.v_layout)
+        return arguments | dict(zip(names, (k, v), strict=True))
 
     def _make_table(self, width, sequences, columns):
         """Live pages in a random order among a few unused ones, and garbage in every other entry."""

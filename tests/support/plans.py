@@ -45,6 +45,11 @@ def paged_call(
     return paged_problem(meta(*queries, heads, dim, dtype=dtype), k, v, table, lengths, offsets, **options)
 
 
+def mla_call(*arguments, **options):
+    p = paged_call(*arguments, **options | {"kv_heads": 1, "dim": 576})
+    return p.replace(v=p.k[..., :512])
+
+
 def prefill_call(queries=(4, 4096), keys=None, batch=4, heads=32, kv_heads=8, dim=128, v_dim=None, **options):
     keys, offsets = keys or queries, meta(batch + 1, dtype=torch.int32) if len(queries) == 1 else None
     k, v = meta(*keys, kv_heads, dim), meta(*keys, kv_heads, v_dim or dim)

@@ -1,4 +1,4 @@
-"""The prefill kernel's stream-K schedule without a GPU: its own C++, compiled for the CPU, with the host's own plan."""
+"""The prefill and MLA kernels' stream-K without a GPU: their own C++, compiled for the CPU, with the host's plan."""
 
 import ctypes
 import subprocess
@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 
 from attn_ops._backends.cuda import compiler
-from attn_ops._backends.cuda.kernels import combine, prefill
+from attn_ops._backends.cuda.kernels import combine, mla, prefill
 from attn_ops._backends.cuda.problem import describe_layout, tensor_packer
-from support.plans import GPUS, paged_call
+from support.plans import GPUS, mla_call, paged_call
 
 STAND_INS = Path(__file__).parents[1] / "kernels" / "on_cpu"
 REPORT = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(ctypes.c_int))
@@ -41,7 +41,7 @@ class Job(NamedTuple):
 
 @cache
 def _walk(config):
-    source = config.source().replace("prefill/prefill.cu", "walk.cuh")
+    source = config.source().replace("prefill/prefill.cu", "walk.cuh").replace("mla/mla.cu", "mla_walk.cuh")
     with TemporaryDirectory() as folder:
         library = Path(folder, "walk.so")
         flags = ["-std=c++20", "-O1", "-ftrapv", "-shared", "-fPIC", f"-I{STAND_INS}", f"-I{compiler.SOURCES}"]
@@ -52,12 +52,12 @@ def _walk(config):
 class Schedule:
     """Of a packed `paged` call. `wide` takes the wider gangs, where the device has a choice."""
 
-    def __init__(self, q_lens, k_lens, margins=(0, 0), gpu="H100", wide=False, **arguments):
+    def __init__(self, q_lens, k_lens, margins=(0, 0), gpu="H100", wide=False, latent=False, **arguments):
         self.offsets = list(accumulate(q_lens, initial=margins[0]))
         self.tokens = self.offsets[-1] + margins[1]
-        p = paged_call((self.tokens,), len(q_lens), max(*k_lens, 1), **arguments)
+        p = (mla_call if latent else paged_call)((self.tokens,), len(q_lens), max(*k_lens, 1), **arguments)
         p = p.replace(cu_seqlens_q=torch.tensor(self.offsets), seq_lens=torch.tensor(k_lens))
-        (*_, launch, _), scratch_bytes = prefill.plan(p, GPUS[gpu])
+        (*_, launch, _), scratch_bytes = (mla if latent else prefill).plan(p, GPUS[gpu])
         self.config, self.ctas, self.splits = launch.config, launch.grid[0], []
         self.scratch_rows = range(combine.first_row(p, self.ctas), scratch_bytes // combine.partial_row_bytes(p.v_dim))
 
@@ -66,7 +66,7 @@ class Schedule:
 
         jobs = torch.full((self.ctas, combine.JOB_BYTES // 4), -1, dtype=torch.int32)
         problem = tensor_packer(p)(p, 0, 0, jobs.data_ptr()) + bytes(describe_layout(p))
-        choice = wide and prefill.PrefillSchedule.from_buffer_copy(launch.tail).gang_choices > 1
+        choice = wide and not latent and prefill.PrefillSchedule.from_buffer_copy(launch.tail).gang_choices > 1
         _walk(self.config)(problem, launch.tail, choice, self.ctas, REPORT(report))
         self.jobs = [
             Job(tuple(tile), [first, *range(second, second + (splits - 1) * stride, stride)], part, parts)

@@ -2,7 +2,7 @@
 
 import torch
 
-from attn_ops._backends.cuda.kernels import backward, decode, merge, prefill, write_cache
+from attn_ops._backends.cuda.kernels import backward, decode, merge, mla, prefill, write_cache
 from attn_ops._backends.cuda.launch import prepare
 from attn_ops._backends.cuda.layouts import has_short_strides, key_layout, value_layout
 from attn_ops._backends.cuda.plan import kernels_for, why_not
@@ -23,8 +23,8 @@ def _decline(p: Problem) -> str | None:
         return reason
     if p.q.dtype not in (torch.float16, torch.bfloat16):
         return f"it takes float16 and bfloat16, and q is {p.q.dtype}"
-    if (p.dim, p.v_dim) not in HEAD_SIZES:
-        return f"it takes head sizes of 64 to 256 in steps of 16, or 192/128, and D/Dv is {p.dim}/{p.v_dim}"
+    if (p.dim, p.v_dim) not in (*HEAD_SIZES, mla.HEAD_SIZES):
+        return f"it takes head sizes of 64 to 256 in steps of 16, 192/128 or 576/512, and D/Dv is {p.dim}/{p.v_dim}"
     if not (has_short_strides(p.k) and has_short_strides(p.v)):
         return "it needs less than 4 GiB from one key to the next"
     if p.op != "prefill" and p.k.numel():
@@ -37,6 +37,8 @@ def _decline(p: Problem) -> str | None:
 
 
 def _slow_because(p: Problem) -> str | None:
+    if decode not in kernels_for(p):
+        return None
     return why_not(prefill, p, gpu_of(p.q.device.index)) if decode.takes_many_passes(p) else None
 
 
@@ -45,7 +47,7 @@ def _decline_merge(m: Merge) -> str | None:
 
 
 KERNELS = {
-    "attention": Support(decode.FEATURES | prefill.FEATURES, prepare, _decline, _slow_because),
+    "attention": Support(decode.FEATURES | prefill.FEATURES | mla.FEATURES, prepare, _decline, _slow_because),
     "backward": Support(backward.FEATURES, backward.prepare, backward.decline),
     "write_cache": Support(write_cache.FEATURES, write_cache.prepare, _too_old),
     "merge": Support((), merge.prepare, _decline_merge),

@@ -1,0 +1,125 @@
+"""The MLA kernel: one KV head of 576 whose first 512 elements are also the values, on Hopper."""
+
+from ctypes import c_int32
+from dataclasses import dataclass
+
+import torch
+
+from attn_ops._backends.cuda import score_mod
+from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch, Plan
+from attn_ops._backends.cuda.kernels import combine
+from attn_ops._backends.cuda.layouts import key_layout
+from attn_ops._backends.cuda.problem import FP8_FEATURES, MASK_FEATURES, sequences_of
+from attn_ops._backends.cuda.structs import Divisor, StreamK, divisor, stream_k, struct
+from attn_ops._backends.cuda.tensor_maps import key_map, page_octets
+from attn_ops._backends.experiments import overridden
+from attn_ops._backends.gpu import Gpu, ceil_div
+from attn_ops._problem import Problem
+
+FEATURES = {"sinks", "batch_invariant", *score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
+HEAD_SIZES = (576, 512)
+
+TILE_ROWS, BLOCK_KEYS, THREADS = 64, 64, 384  # as in csrc/mla/params.cuh
+WIDEST_GANG = 8
+MOST_SCRATCH_BYTES = 120 << 20
+
+MlaCosts = struct("MlaCosts", (c_int32, "tile margin alignment min_range"))
+MlaSchedule = struct(
+    "MlaSchedule",
+    (StreamK, "stream_k"),
+    (Divisor, "pack tile_tokens head_tiles gang"),
+    (MlaCosts, "costs"),
+    (c_int32, "page_octets read_once"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlaConfig(KernelConfig, score_mod.ScoreModFlags):
+    name = "mla"
+
+    element: torch.dtype
+    stored: torch.dtype
+    fp8: bool
+    draft: bool
+    weight_shift: int
+    tma: bool  # runs of 8 keys lie together
+    invariant: bool  # splits follow from a sequence alone
+    invariant_rows: int  # the most that a tile's later splits have between them
+    paired: bool  # clusters of two CTAs have the same keys, and load them together
+    handover: int  # the step of a block's scores, of 31, at which the last block's output may start; -1 for at once
+    invariant_splits: int = 32
+    v_dim: int = HEAD_SIZES[1]
+    ahead: int = 2  # panels of fp8 that are read before they are widened
+
+    @property
+    def shared_bytes(self) -> int:
+        return 227 << 10
+
+
+def decline(p: Problem, gpu: Gpu) -> str | None:
+    if gpu.capability != (9, 0):
+        return "its kernel for head sizes 576/512 needs a Hopper GPU"
+    if p.op == "prefill" or p.kv_heads != 1 or not p.is_latent or key_layout(p.k) != "rows":
+        return "at head sizes 576/512 it needs a cache of one KV head, and v_cache must be the view k_cache[..., :512]"
+    return None
+
+
+def make_config(p: Problem, gpu: Gpu, pairs: bool) -> MlaConfig:
+    fp8 = p.stored_dtype != p.q.dtype
+    tma = not fp8 and p.page_size % 8 == 0 and page_octets(p.k) > 0
+    room = MOST_SCRATCH_BYTES // (gpu.sms * combine.partial_row_bytes(p.v_dim))
+    config = MlaConfig(
+        element=p.q.dtype,
+        stored=p.stored_dtype,
+        fp8=fp8,
+        draft=p.draft_mask is not None,
+        weight_shift=11 if fp8 or p.q.dtype == torch.float16 else -24,
+        tma=tma,
+        paired=tma and pairs,
+        handover=-1 if fp8 else 26,
+        invariant=p.batch_invariant,
+        invariant_rows=p.batch_invariant * (room - TILE_ROWS),
+        **score_mod.flags(p, may_fold=True),
+    )
+    return overridden("mla", config)
+
+
+def _tiles(heads: int, pack: int, q_len: int) -> int:
+    return ceil_div(heads, pack) * ceil_div(q_len, TILE_ROWS // pack)
+
+
+def _pack(heads: int, q_len: int) -> int:
+    """Heads to put in one tile, for the fewest tiles at this many queries, and then for the fewest at any."""
+    packs = range(1, min(heads, TILE_ROWS) + 1)
+    return min(packs, key=lambda pack: [_tiles(heads, pack, n) for n in (q_len, 1, TILE_ROWS)])
+
+
+def _gang(p: Problem, pack: int, sms: int) -> int:
+    """One CTA can use keys twice as fast as DRAM brings them, so at least two share them wherever two tiles do."""
+    tiles = _tiles(p.heads, pack, max(1, round(p.tokens / p.batch)))
+    if p.packed and p.batch > 1:  # the mean may hide many decodes, which would leave a wider gang idle
+        tiles = min(tiles, max(2, ceil_div(p.heads, pack)))
+    widths = range(min(tiles, 2), min(tiles, WIDEST_GANG) + 1)
+    return min(widths, key=lambda gang: (ceil_div(tiles, gang) / (sms // gang), -gang))
+
+
+def plan(p: Problem, gpu: Gpu) -> Plan:
+    pack = _pack(p.heads, 1 if p.packed or p.batch_invariant else p.max_q_len)
+    tile_tokens, gang = TILE_ROWS // pack, _gang(p, pack, gpu.sms)
+    config = make_config(p, gpu, pairs=gang % 2 == ceil_div(p.heads, pack) % 2 == 0)
+    ctas, rows = gpu.sms // gang * gang, min(tile_tokens, p.max_q_len) * pack
+
+    later_rows = min(config.invariant_rows, (config.invariant_splits - 1) * rows)
+    partial_rows, partials = (TILE_ROWS + later_rows, 1) if config.invariant else (rows, 2)
+    first_row = combine.first_row(p, ctas)
+    schedule = MlaSchedule(
+        stream_k(sequences_of(p), THREADS, ctas // gang, first_row, partial_rows),
+        *map(divisor, (pack, tile_tokens, ceil_div(p.heads, pack), gang)),
+        MlaCosts(tile=2 * BLOCK_KEYS, margin=BLOCK_KEYS, alignment=6 * BLOCK_KEYS, min_range=2 * BLOCK_KEYS),
+        page_octets=page_octets(p.k),
+        read_once=gang == 1 + config.paired,
+    )
+    maps = (key_map(p, "k", 8, interleaved=True) if config.tma else None,)
+    attend = KernelLaunch(config, (ctas, 1), THREADS, config.shared_bytes, bytes(schedule), maps)
+    finish = combine.launch(p, ctas, config.weight_shift, tall=True, ctas_each=4)
+    return Plan([attend, finish], (first_row + partials * ctas * partial_rows) * combine.partial_row_bytes(p.v_dim))

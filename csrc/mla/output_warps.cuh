@@ -1,0 +1,59 @@
+// Two warpgroups hold half of a tile's output each, and add every block's weighted values to it. They have just read
+// the stage that comes free, and are idle while the next scores are found, so they also do the loading.
+#pragma once
+#include "mla/loader.cuh"
+#include "mla/store.cuh"
+#include "ptx/wgmma.cuh"
+
+struct OutputWarps {
+  const MlaParams& params;
+  Shared& shared;
+  const int warp;
+
+  Output o = {};
+
+  INLINE void wait_until_scored(u32 use) { shared.scored[use % STAGES].wait(use / STAGES); }
+
+  INLINE void add_block(u32 use) {
+    wait_until_scored(use);
+    float rescale[2];
+    UNROLL for (int r = 0; r < 2; ++r) rescale[r] = shared.rescales[use % STAGES][index_of_row(r)].value();
+    if (__any_sync(ALL_LANES, rescale[0] != 1 | rescale[1] != 1)) {
+      UNROLL for (int i = 0; i < HALF_COLUMNS / 2; ++i) o[i] *= rescale[row_of(i)];
+    }
+    auto stage = SharedMatrix(shared.stages, PANEL_BYTES, OCTET_BYTES) + use % STAGES * sizeof(Stage);
+    SharedMatrix weights = stage + ROTARY_PANEL * PANEL_BYTES;
+    SharedMatrix values = stage + warp / 4 * (HALF_COLUMNS / 64 * PANEL_BYTES);
+    pin(o);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < BLOCK_KEYS / 16; ++i) {
+      wgmma<OPERAND, 1>(o, weights + i * 32, values + i * 2 * OCTET_BYTES, 1);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(o);
+    named_sync(OUTPUT_WARPS_MEET, 32 * OUTPUT_WARPS);
+  }
+
+  // One loop for all uses, and for the four steps that fill the pipeline, as code is slow the first time that it runs.
+  INLINE void run() {
+    Loader loader{params, shared, warp};
+    u32 tile_number = 0;
+    int blocks_left = 0;
+    NO_UNROLL for (int use = -4;; ++use) {
+      loader.load(use + 2);
+      loader.look_ahead();
+      if (use < 0) continue;
+      if (!blocks_left) {
+        blocks_left = uniform(shared.wait_for_tile(tile_number).blocks);
+        if (!blocks_left) return;
+        wait_until_scored(use);  // the queries have left their stage
+        continue;
+      }
+      add_block(use);
+      if (--blocks_left) continue;
+      TileStore{params, shared.tile(tile_number++), warp}.run(o, shared.maxima_and_sums(), loader.octet(use));
+      UNROLL for (float& x : o) x = 0;
+    }
+  }
+};

@@ -1,0 +1,148 @@
+// Stream-K for the MLA kernel. This is one thread's arithmetic, which the tests also run on the CPU.
+//
+// Each gang's worth of a sequence's tiles is a unit, and has one stretch of the line. A range that ends inside a unit
+// splits its tiles' keys.
+#pragma once
+#include "common/mask.cuh"
+#include "mla/params.cuh"
+
+constexpr int EMPTY_COST = BLOCK_KEYS / 4;  // of passing over a sequence with no queries
+
+// Query rows, and the blocks of keys that one CTA runs them over.
+struct Tile {
+  int blocks;  // 0 when there are no more tiles
+  int first_key;
+  Range clear;  // keys that every row sees
+  TileRows rows;
+  Sequence sequence;
+  int partial_row;  // where in scratch the result goes; 0 for the output
+  int earlier_row;  // if INVARIANT, where the result of the tile's earlier splits is; else 0
+
+  // With no keys it still runs one block, all of it masked, so that the pipeline needs no special case.
+  INLINE void keep_blocks(int first, int end) {
+    blocks = min(end, blocks) - first, first_key += first * BLOCK_KEYS;
+    if (blocks <= 0) blocks = 1, first_key = 0, clear = sequence.keys.live = {0, 0};
+  }
+};
+
+// Blocks start at a multiple of 8 keys, which is what one copy brings.
+INLINE int blocks_in(Range keys) {
+  return keys.first < keys.end ? ceil_div<u32>(keys.end - (keys.first & -8), BLOCK_KEYS) : 0;
+}
+
+// Every unit counts for all the keys of its sequence. That is too much only for a prompt.
+struct MlaWork {
+  Sequence sequence;
+  int token_tiles, units, unit_cost, idle_cost;
+
+  INLINE i64 total() const { return i64(units) * unit_cost + idle_cost; }
+};
+
+INLINE MlaWork read_work(const Problem& p, const MlaSchedule& schedule, int seq) {
+  Sequence sequence = read_sequence(p, seq);
+  int q_len = sequence.queries.size();
+  if (!q_len) return {sequence, 0, 0, 0, is_padding(p, seq) ? 0 : EMPTY_COST};
+  int token_tiles = schedule.tile_tokens.divide(q_len + schedule.tile_tokens.value - 1);
+  int units = schedule.gang.divide(token_tiles * schedule.head_tiles.value + schedule.gang.value - 1);
+  int blocks = max(blocks_in(seen_by_any<Config>(sequence, {0, q_len})), 1);
+  return {sequence, token_tiles, units, schedule.costs.tile + blocks * BLOCK_KEYS, 0};
+}
+
+// Where all units seem to cost the same, as lists of tokens do, ranges that are in line with them leave fewer partial
+// results. That is worth leaving a few SMs idle.
+INLINE i64 range_size(const MlaSchedule& schedule, i64 total, u32 unit_cost) {
+  i64 even = max(schedule.stream_k.range_size(max(total, 1ll)), i64(schedule.costs.min_range));
+  if (total >= FAR || !unit_cost || u32(total) % unit_cost) return even;
+  u32 size = even;
+  u32 aligned = size < unit_cost ? ceil_div(unit_cost, unit_cost / size) : ceil_div(size, unit_cost) * unit_cost;
+  return aligned - size <= schedule.costs.alignment ? aligned : size;
+}
+
+// One CTA's way along its gang's range, a tile at a time.
+struct RangeWalk {
+  i64 size, start;  // `start` is where the unit at hand begins, counted from where the range does
+  int cta, seq;     // it sets out from the end of sequence `seq`
+  int unit = 0;
+  int split = 0;  // if INVARIANT, the unit's next split, once it has taken one
+  MlaWork work = {};
+
+  // Returns whether there was another.
+  INLINE bool next(const Problem& p, const MlaSchedule& schedule, Tile& tile) {
+    while (true) {
+      if (unit == work.units) {
+        start += work.idle_cost;
+        if (start >= size || ++seq >= schedule.stream_k.sequences.end) return false;
+        work = read_work(p, schedule, seq), unit = 0;
+        if (start >= 0 || work.units < 2) continue;
+        unit = min(__fdividef(-start, work.unit_cost) * 0.99999f, work.units / 2 * 1.99999f);  // too few is safe
+        start += i64(unit) * work.unit_cost;
+        continue;
+      }
+      // A range may end at any point in (low, high]. Ends outside count as the unit's own.
+      int low = schedule.costs.tile + schedule.costs.margin, high = work.unit_cost - schedule.costs.margin;
+      if (high < low) low = high = work.unit_cost / 2;
+      if (start + low >= size) return false;
+      bool found = start + high >= 0 && describe(p, schedule, tile) && cut(p, schedule, tile, low, high);
+      if (!split) ++unit, start += work.unit_cost;
+      if (found) return true;
+    }
+  }
+
+  // All of this CTA's tile of the unit, if it has one. Units are taken from both ends in turn, which evens out a
+  // prompt.
+  INLINE bool describe(const Problem& p, const MlaSchedule& schedule, Tile& tile) const {
+    const Sequence& sequence = work.sequence;
+    int gang = schedule.gang.value, member = cta - schedule.gang.divide(cta) * gang;
+    int index = (unit % 2 ? work.units - 1 - unit / 2 : unit / 2) * gang + member;
+    int along = schedule.head_tiles.divide(index),
+        head = (index - along * schedule.head_tiles.value) * schedule.pack.value;
+    if (along >= work.token_tiles) return false;
+    int first = along * schedule.tile_tokens.value;
+    Range queries = {first, min(first + schedule.tile_tokens.value, sequence.queries.size())};
+    Range reach = seen_by_any<Config>(sequence, queries);
+    TileRows rows = {seq, sequence.queries.first + first, head, queries.size(),
+                     min(schedule.pack.value, p.layout.group_size - head)};
+    tile = {blocks_in(reach), reach.first & -8, seen_by_all<Config>(sequence, queries), rows, sequence};
+    if (first_key_is_dead<Config>(p, sequence, rows)) ++tile.sequence.keys.live.first;
+    return true;
+  }
+
+  // Leaves the tile with the keys that fall to this range. Returns whether any do.
+  INLINE bool cut(const Problem& p, const MlaSchedule& schedule, Tile& tile, int low, int high) {
+    i64 begin = -start;
+    bool opens = begin <= low, closes = begin + size > high;
+    auto block_at = [&](int point) { return max((point - schedule.costs.tile + BLOCK_KEYS / 2) / BLOCK_KEYS, 1); };
+    Range blocks = {opens ? 0 : block_at(begin), closes ? FAR : block_at(begin + size)};
+    u32 short_size = min(size, i64(0x7fffffff));
+    int earlier = opens ? 0 : ceil_div<u32>(begin - low, short_size);
+    if constexpr (Config::INVARIANT) return cut_invariantly(p, schedule, tile, blocks, earlier);
+
+    int range = schedule.gang.divide(cta), member = cta - range * schedule.gang.value;
+    tile.keep_blocks(blocks.first, blocks.end);
+    if (!opens || !closes) tile.partial_row = schedule.stream_k.row_of_partial(member, range, opens);
+    if (opens) return true;
+    int later = closes ? 0 : u32(high - begin) / short_size;
+    jobs(p)[cta] = schedule.stream_k.job(tile.rows, schedule.pack, member, range, earlier, later);
+    return true;
+  }
+
+  // As in the prefill kernel, the splits follow from the sequence alone, a range takes those that begin in it, and they
+  // are added up in order, in the room of the CTA that opens the tile.
+  INLINE bool cut_invariantly(const Problem& p, const MlaSchedule& schedule, Tile& tile, Range blocks, int earlier) {
+    u32 rows = tile.rows.tokens * schedule.pack.value, whole = max(tile.blocks, 1);
+    u32 most = min(1 + Config::INVARIANT_ROWS / rows, ceil_div<u32>(Config::INVARIANT_SPLITS, work.token_tiles));
+    u32 each = max(ceil_div(whole, most), max(rows / 8, 4u)), splits = ceil_div(whole, each);
+    u32 mine = split ? split : ceil_div<u32>(blocks.first, each), end = min(ceil_div<u32>(blocks.end, each), splits);
+    if (mine >= end) return false;
+    split = mine + 1 < end ? mine + 1 : 0;
+
+    int room = schedule.stream_k.first_row + (cta - earlier * schedule.gang.value) * schedule.stream_k.partial_rows;
+    auto row_of = [&](u32 later_split) { return int(room + TILE_ROWS + (later_split - 1) * rows); };
+    if (!mine && end < splits)
+      jobs(p)[cta] = {tile.rows, schedule.pack, int(1 + splits - end), room, row_of(end), int(rows), 0, 1};
+    tile.keep_blocks(mine * each, (mine + 1) * each);
+    if (earlier) tile.partial_row = row_of(mine);
+    else tile.earlier_row = mine ? room : 0, tile.partial_row = mine + 1 < splits ? room : 0;
+    return true;
+  }
+};
