@@ -100,26 +100,26 @@ struct Loader {
     else params.k.load(octet(use), landed, policy, 0, 0, 0, from, 0);
   }
 
-  // Ends the copy before the last.
+  // Of the copy before the last.
   INLINE void widen(u32 use) const {
-    constexpr int AHEAD = Config::AHEAD;  // panels that are read before they are needed
     const uint4* landing = reinterpret_cast<uint4*>(octet(use) + LANDING) + lane_id();
     u32 first = in_panel(lane_id() / 4, lane_column());
-    auto put = [&](u32 at, u32 low, u32 high) {
-      *reinterpret_cast<uint4*>(octet(use) + at) = fp8_to_float16<STORED>(low, high);
+    auto chunk = [&](u32 panel, u32 half) -> uint4& {
+      return *reinterpret_cast<uint4*>(octet(use) + (first ^ 16 * half) + panel * PANEL_BYTES);
     };
     wait_for_copies<1>();
-    uint4 bytes[PANELS];
-    UNROLL for (int panel = -AHEAD; panel < int(PANELS); ++panel) {
-      if (panel + AHEAD < PANELS) bytes[panel + AHEAD] = landing[(panel + AHEAD) * LANDING_PANEL_BYTES / 16];
-      if (panel < 0) continue;
+    uint4 bytes[PANELS] = {landing[0]};
+    UNROLL for (u32 panel = 0; panel < PANELS; ++panel) {
+      if (panel + 1 < PANELS) bytes[panel + 1] = landing[(panel + 1) * LANDING_PANEL_BYTES / 16];
       __syncwarp();
-      put(first + panel * PANEL_BYTES, bytes[panel].x, bytes[panel].y);
-      put((first ^ 16) + panel * PANEL_BYTES, bytes[panel].z, bytes[panel].w);
+      chunk(panel, 0) = fp8_to_float16<STORED>(bytes[panel].x, bytes[panel].y);
+      chunk(panel, 1) = fp8_to_float16<STORED>(bytes[panel].z, bytes[panel].w);
     }
     __syncwarp();
-    shared.landed[use % STAGES].arrive_once();
   }
+
+  // Passes what `load` has widened to the score warps.
+  INLINE void announce(u32 use) const { shared.landed[use % STAGES].arrive_once(were_keys & 2); }
 
   // The use's stage must be free. The score warps fence what cp.async and `widen` have written.
   INLINE void load(u32 use) {

@@ -41,11 +41,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER_CTA
   if (threadIdx.x == THREADS - 32) {
     UNROLL for (Barrier& ready : shared.tile_ready) ready.init(1);
     UNROLL for (u32 stage = 0; stage < STAGES; ++stage) {
-shared.landed[stage].init(OUTPUT_WARPS), shared.scored[stage].init(4);
-}
+      shared.landed[stage].init(OUTPUT_WARPS), shared.scored[stage].init(4);
+    }
     UNROLL for (u32 i = 0; Config::PAIRED && i < STAGES * OUTPUT_WARPS / 2; ++i) {
-shared.partner_ready[i % STAGES][i / STAGES].init(1);
-}
+      shared.partner_ready[i % STAGES][i / STAGES].init(1);
+    }
     if (Config::TMA) params.k.prefetch();
     fence_async_proxy();
   }

@@ -14,7 +14,7 @@ struct OutputWarps {
 
   INLINE void wait_until_scored(u32 use) { shared.scored[use % STAGES].wait(use / STAGES); }
 
-  INLINE void add_block(u32 use) {
+  INLINE void add_block(u32 use, Loader& loader) {
     wait_until_scored(use);
     float rescale[2];
     UNROLL for (int r = 0; r < 2; ++r) rescale[r] = shared.rescales[use % STAGES][index_of_row(r)].value();
@@ -26,10 +26,11 @@ struct OutputWarps {
     SharedMatrix values = stage + warp / 4 * (HALF_COLUMNS / 64 * PANEL_BYTES);
     pin(o);
     wgmma_fence();
-    UNROLL for (int i = 0; i < BLOCK_KEYS / 16; ++i) {
+    UNROLL for (int i = 0; i < BLOCK_KEYS / 16; ++i)
       wgmma<OPERAND, 1>(o, weights + i * 32, values + i * 2 * OCTET_BYTES, 1);
-    }
     wgmma_commit();
+    // With fp8 these warps are the bottleneck, so their products go before the next scores, and hide the look-up.
+    if (FP8) loader.announce(use + 1), loader.look_ahead();
     wgmma_wait<0>();
     pin(o);
     named_sync(OUTPUT_WARPS_MEET, 32 * OUTPUT_WARPS);
@@ -42,7 +43,8 @@ struct OutputWarps {
     int blocks_left = 0;
     NO_UNROLL for (int use = -4;; ++use) {
       loader.load(use + 2);
-      loader.look_ahead();
+      if (FP8 && !blocks_left) loader.announce(use + 1);
+      if (!FP8 || !blocks_left) loader.look_ahead();
       if (use < 0) continue;
       if (!blocks_left) {
         blocks_left = uniform(shared.wait_for_tile(tile_number).blocks);
@@ -50,7 +52,7 @@ struct OutputWarps {
         wait_until_scored(use);  // the queries have left their stage
         continue;
       }
-      add_block(use);
+      add_block(use, loader);
       if (--blocks_left) continue;
       TileStore{params, shared.tile(tile_number++), warp}.run(o, shared.maxima_and_sums(), loader.octet(use));
       UNROLL for (float& x : o) x = 0;

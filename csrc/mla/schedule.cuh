@@ -48,14 +48,16 @@ INLINE MlaWork read_work(const Problem& p, const MlaSchedule& schedule, int seq)
   return {sequence, token_tiles, units, schedule.costs.tile + blocks * BLOCK_KEYS, 0};
 }
 
-// Where all units seem to cost the same, as lists of tokens do, ranges that are in line with them leave fewer partial
-// results. That is worth leaving a few SMs idle.
+// A whole number of blocks. But where all units seem to cost the same, as lists of tokens do, ranges that are in line
+// with them leave fewer partial results, or none. That is worth leaving a few SMs idle.
 INLINE i64 range_size(const MlaSchedule& schedule, i64 total, u32 unit_cost) {
   i64 even = max(schedule.stream_k.range_size(max(total, 1ll)), i64(schedule.costs.min_range));
+  even = (even + BLOCK_KEYS - 1) & -BLOCK_KEYS;
   if (total >= FAR || !unit_cost || u32(total) % unit_cost) return even;
-  u32 size = even;
-  u32 aligned = size < unit_cost ? ceil_div(unit_cost, unit_cost / size) : ceil_div(size, unit_cost) * unit_cost;
-  return aligned - size <= schedule.costs.alignment ? aligned : size;
+  u32 size = even, parts = max(unit_cost / size, 1u), allowed = schedule.costs.alignment;
+  u32 aligned = parts > 1 ? ceil_div(unit_cost, parts) : ceil_div(size, unit_cost) * unit_cost;
+  if (parts > 1) allowed = min(allowed, size / (16 * BLOCK_KEYS) * BLOCK_KEYS);
+  return aligned - size <= allowed ? aligned : size;
 }
 
 // One CTA's way along its gang's range, a tile at a time.
@@ -94,16 +96,24 @@ struct RangeWalk {
     const Sequence& sequence = work.sequence;
     int gang = schedule.gang.value, member = cta - schedule.gang.divide(cta) * gang;
     int index = (unit % 2 ? work.units - 1 - unit / 2 : unit / 2) * gang + member;
-    int along = schedule.head_tiles.divide(index),
-        head = (index - along * schedule.head_tiles.value) * schedule.pack.value;
+    int along = schedule.head_tiles.divide(index), pack = schedule.pack.value,
+        head = (index - along * schedule.head_tiles.value) * pack;
     if (along >= work.token_tiles) return false;
-    int first = along * schedule.tile_tokens.value;
-    Range queries = {first, min(first + schedule.tile_tokens.value, sequence.queries.size())};
-    Range reach = seen_by_any<Config>(sequence, queries);
-    TileRows rows = {seq, sequence.queries.first + first, head, queries.size(),
-                     min(schedule.pack.value, p.layout.group_size - head)};
-    tile = {blocks_in(reach), reach.first & -8, seen_by_all<Config>(sequence, queries), rows, sequence};
-    if (first_key_is_dead<Config>(p, sequence, rows)) ++tile.sequence.keys.live.first;
+    auto queries_of_tiles = [&](int first, int last) {
+      int tokens = schedule.tile_tokens.value;
+      return Range{schedule.head_tiles.divide(first) * tokens,
+                   min((schedule.head_tiles.divide(last) + 1) * tokens, sequence.queries.size())};
+    };
+    auto rows_of = [&](Range queries) {
+      return TileRows{seq, sequence.queries.first + queries.first, head, queries.size(),
+                      min(pack, p.layout.group_size - head)};
+    };
+    // A pair of CTAs runs over all the keys that either needs.
+    Range queries = queries_of_tiles(index, index),
+          readers = Config::PAIRED ? queries_of_tiles(index & ~1, index | 1) : queries;
+    Range reach = seen_by_any<Config>(sequence, readers);
+    tile = {blocks_in(reach), reach.first & -8, seen_by_all<Config>(sequence, queries), rows_of(queries), sequence};
+    if (first_key_is_dead<Config>(p, sequence, rows_of(readers))) ++tile.sequence.keys.live.first;
     return true;
   }
 

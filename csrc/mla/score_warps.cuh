@@ -23,24 +23,35 @@ struct ScoreWarps {
   float s[SCORES], row_max[2], sum[2];  // `sum` is of this thread's keys
   ScoreMod<Config> mods[2];
 
-  INLINE Row row(const Tile& tile, int r) const { return Row(tile.rows, params.schedule.pack, index_of_row(r)); }
+  INLINE Row row(const Tile& tile, int r) const {
+    return Row(tile.rows, params.schedule.pack, index_of_row(r, thread_now()));
+  }
+
+  // For what is done once a tile. From `threadIdx.x` the compiler would work out addresses beforehand, and spill them.
+  static INLINE u32 thread_now() {
+    u32 thread;
+    asm volatile("mov.u32 %0, %tid.x;" : "=r"(thread));
+    return thread;
+  }
 
   // This lane's address for the four matrices of its warp's 16 rows, in step `step`.
-  static INLINE u32 matrices(const void* first_panel, u32 octet_bytes, int step) {
-    u32 row = threadIdx.x / 32 * 16 + lane_id() % 16;
-    u32 first = shared_address(first_panel) + row / 8 * octet_bytes + in_panel(row, lane_id() / 16);
+  static INLINE u32 matrices(const void* first_panel, u32 octet_bytes, int step, u32 thread) {
+    u32 row = thread / 32 * 16 + thread % 16;
+    u32 first = shared_address(first_panel) + row / 8 * octet_bytes + in_panel(row, thread / 16 % 2);
     return (first ^ step % 4 * 32) + step / 4 * PANEL_BYTES;
   }
 
-  INLINE u32 queries(int step) const { return matrices(shared.stages[use % STAGES], OCTET_BYTES, step); }
+  INLINE u32 queries(int step, u32 thread) const {
+    return matrices(shared.stages[use % STAGES], OCTET_BYTES, step, thread);
+  }
 
   // Turns the warp's rows into float16, in place, with the sign of `k_scale`. Gives what each of the thread's two is
   // then short of.
-  INLINE void scale_queries(float (&fp8_scale)[2]) const {
+  INLINE void scale_queries(float (&fp8_scale)[2], u32 thread) const {
     QueryScale<ELEMENT> scales[2];
     u32 m[4];
     _Pragma("unroll 12") for (int step = 0; step < STEPS; ++step) {
-      load_matrices(m, queries(step));
+      load_matrices(m, queries(step, thread));
       UNROLL for (int i = 0; i < 4; ++i) scales[i % 2].measure(m[i]);
     }
     float k_scale = k_scale_of(params.problem, 0);
@@ -50,28 +61,29 @@ struct ScoreWarps {
     }
     NO_UNROLL for (int first = 0; first < STEPS; first += 4) {
       u32 panel[4][4];
-      UNROLL for (int step = 0; step < 4; ++step) load_matrices(panel[step], queries(first + step));
+      UNROLL for (int step = 0; step < 4; ++step) load_matrices(panel[step], queries(first + step, thread));
       UNROLL for (int i = 0; i < 16; ++i) panel[i / 4][i % 4] = scales[i % 2].to_float16(panel[i / 4][i % 4]);
-      UNROLL for (int step = 0; step < 4; ++step) store_matrices(queries(first + step), panel[step]);
+      UNROLL for (int step = 0; step < 4; ++step) store_matrices(queries(first + step, thread), panel[step]);
     }
     __syncwarp();
   }
 
   INLINE void take_queries(const Tile& tile) {
     shared.landed[use % STAGES].wait(use / STAGES);
+    u32 thread = thread_now();
     float fp8_scale[2] = {1, 1};
-    if constexpr (FP8) scale_queries(fp8_scale);
+    if constexpr (FP8) scale_queries(fp8_scale, thread);
     UNROLL for (int r = 0; r < 2; ++r) {
       begin_scores(mods[r], params.problem, tile.rows, tile.sequence, row(tile, r), fp8_scale[r]);
       row_max[r] = LOWEST, sum[r] = 0;
     }
-    UNROLL for (int step = HELD_STEPS; step < STEPS; ++step) load_matrices(q[step - HELD_STEPS], queries(step));
-    uint4* spare = shared.spare_queries[threadIdx.x / 32 * 2 + lane_id() / 8 % 2][lane_id() / 16] + lane_id() % 8;
+    UNROLL for (int step = HELD_STEPS; step < STEPS; ++step) load_matrices(q[step - HELD_STEPS], queries(step, thread));
+    uint4* spare = shared.spare_queries[thread / 32 * 2 + thread / 8 % 2][thread / 16 % 2] + thread % 8;
     store_matrices(shared_address(spare), q[0]);
     UNROLL for (int step = 0; step < 4; ++step) {
-store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step), q[1 + step]);
+store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step, thread), q[1 + step]);
 }
-    UNROLL for (int step = 0; step < HELD_STEPS; ++step) load_matrices(q[step], queries(step));
+    UNROLL for (int step = 0; step < HELD_STEPS; ++step) load_matrices(q[step], queries(step, thread));
     fence_async_proxy();
     named_sync(SCORE_WARPS_MEET, 128);
     ++use;
@@ -83,10 +95,10 @@ store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step), q[1 + step]);
     NO_UNROLL for (int r = 0; r < 2; ++r) {
       RowMask<Config> mask;
       mask.read<1, 4>(params.problem, tile.rows.seq, tile.sequence, row(tile, r));
-      UNROLL for (int i = 0; i < SCORES; ++i)
-        if (!row_of(i)) {
-visible |= u32(mask.sees(first_key + lane_column() + column_of(i), tile.sequence.keys.position)) << 2 * r << i;
-}
+      UNROLL for (int i = 0; i < SCORES; ++i) {
+        int key = first_key + lane_column() + column_of(i);
+        if (!row_of(i)) visible |= u32(mask.sees(key, tile.sequence.keys.position)) << 2 * r << i;
+      }
     }
     __syncwarp();
     return visible;
@@ -162,7 +174,7 @@ visible |= u32(mask.sees(first_key + lane_column() + column_of(i), tile.sequence
         float low = weight(0), high = weight(1);
         weights[m] = pack_pair<OPERAND>(low, high), sum[m % 2] += low + high;
       }
-      store_matrices(matrices(panel, OCTET_BYTES, step), weights);
+      store_matrices(matrices(panel, OCTET_BYTES, step, threadIdx.x), weights);
     }
   }
 
@@ -198,7 +210,7 @@ s[i] = mods[row_of(i)].folded(layout, s[i], first_key + lane_column(), column_of
         take_block(tile, first_key, first_key < clear.first || first_key + BLOCK_KEYS > clear.end);
 
       UNROLL for (int r = 0; r < 2; ++r)
-        shared.maxima_and_sums()[index_of_row(r)] = {row_max[r], sum_over_lanes<1, 4>(sum[r])};
+        shared.maxima_and_sums()[index_of_row(r, thread_now())] = {row_max[r], sum_over_lanes<1, 4>(sum[r])};
       fence_async_proxy();
       __syncwarp();
       shared.scored[(use - 1) % STAGES].arrive_once();

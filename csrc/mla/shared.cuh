@@ -73,7 +73,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= Config::SHARED_BYTES && sizeof(Survey) <= sizeof(Shared::rotary_queries));
 
 // In every warpgroup a thread holds two of the tile's rows, and a quarter of each one's columns.
-INLINE int index_of_row(int r) { return threadIdx.x % 128 / 32 * 16 + lane_id() / 4 + 8 * r; }
+INLINE int index_of_row(int r, u32 thread = threadIdx.x) { return thread % 128 / 32 * 16 + thread % 32 / 4 + 8 * r; }
 INLINE constexpr int row_of(int i) { return i / 2 % 2; }
 INLINE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 INLINE int lane_column() { return lane_id() % 4 * 2; }

@@ -1,4 +1,5 @@
-// A finished tile's way out. An output warp has 16 rows of half the columns.
+// A finished tile's way out. An output warp has 16 rows of half the columns. They pass through its spent octet, to
+// leave as whole cache lines: while DRAM is saturated, every store waits its turn among the loads, however small it is.
 #pragma once
 #include "common/fp8.cuh"
 #include "common/softmax.cuh"
@@ -9,6 +10,8 @@ constexpr int HALF_COLUMNS = V_DIM / 2;
 using Output = float[HALF_COLUMNS / 2];
 
 struct TileStore {
+  static constexpr u32 PARTIAL_ROW_BYTES = 4 * HALF_COLUMNS + 32;  // in staging, padded against bank conflicts
+
   const MlaParams& params;
   const Tile& tile;
   const int warp;
@@ -19,9 +22,8 @@ struct TileStore {
   // With the combine kernel's arithmetic, bit for bit. The earlier values come through shared memory, as there are no
   // registers for many loads at once. Rows that don't exist are read too, as the room has a whole tile's.
   INLINE void add_earlier_splits(Output& o, int r, float2& max_and_sum, char* staging) const {
-    constexpr u32 ROW_BYTES = 4 * HALF_COLUMNS + 32;  // padded against bank conflicts
     const auto& earlier = partial_row<Config>(params.problem, tile.earlier_row + index_of_row(r));
-    char* row = staging + lane_id() / 4 * ROW_BYTES;
+    char* row = staging + lane_id() / 4 * PARTIAL_ROW_BYTES;
     const float* from = earlier.weighted_values + first_column() + lane_id() % 4 * 4;
     UNROLL for (int i = 0; i < HALF_COLUMNS / 16; ++i) {
 copy_async<16>(shared_address(row) + lane_id() % 4 * 16 + 64 * i, from + 16 * i, 16);
@@ -42,11 +44,23 @@ copy_async<16>(shared_address(row) + lane_id() % 4 * 16 + 64 * i, from + 16 * i,
     }
   }
 
-  INLINE void to_scratch(const Output& o, int r, float2 max_and_sum) const {
-    auto& partial = partial_row<Config>(params.problem, tile.partial_row + index_of_row(r));
-    if (first_column() + lane_column() == 0) partial.row_max = max_and_sum.x, partial.sum = max_and_sum.y;
-    float2* pairs = reinterpret_cast<float2*>(partial.weighted_values + first_column() + lane_column());
+  INLINE void to_scratch(const Output& o, int r, float2 max_and_sum, char* staging) const {
+    auto partial = [&](int index) { return &partial_row<Config>(params.problem, tile.partial_row + index); };
+    int first_row = warp % 4 * 16 + 8 * r, rows = tile.rows.tokens * params.schedule.pack.value;
+    if (index_of_row(r) < rows && first_column() + lane_column() == 0) {
+*reinterpret_cast<float2*>(&partial(index_of_row(r))->row_max) = max_and_sum;
+}
+    float2* pairs = reinterpret_cast<float2*>(staging + lane_id() / 4 * PARTIAL_ROW_BYTES) + lane_id() % 4;
     UNROLL for (int j = 0; j < HALF_COLUMNS / 8; ++j) pairs[4 * j] = {o[4 * j + 2 * r], o[4 * j + 2 * r + 1]};
+    __syncwarp();
+    auto from = reinterpret_cast<const float4*>(staging) + lane_id();
+    auto to = reinterpret_cast<float4*>(partial(first_row)->weighted_values + first_column()) + lane_id();
+    NO_UNROLL for (int left = uniform(min(rows - first_row, 8)); left > 0; --left) {
+      float4 low = from[0], high = from[32];
+      to[0] = low, to[32] = high;
+      from += PARTIAL_ROW_BYTES / 16, to += sizeof(PartialRow<Config>) / 16;
+    }
+    __syncwarp();
   }
 
   // Writes the row's lse, and gives its factor.
@@ -62,7 +76,6 @@ p.tensors.lse[p.layout.lse(tile.rows.seq, row.token, row.head)] = lse;
     return factor;
   }
 
-  // Through shared memory, so that a lane stores 16 bytes at a time.
   INLINE void to_output(const Output& o, const float (&factors)[2], char* staging) const {
     constexpr u32 ROW_BYTES = 2 * HALF_COLUMNS + 16;  // padded against bank conflicts
     static_assert(16 * ROW_BYTES <= OCTET_BYTES);
@@ -73,16 +86,17 @@ p.tensors.lse[p.layout.lse(tile.rows.seq, row.token, row.head)] = lse;
       store_matrices(shared_address(staging) + lane_id() % 16 * ROW_BYTES + lane_id() / 16 * 16 + 32 * step, pairs);
     }
     __syncwarp();
-    UNROLL for (int r = 0; r < 2; ++r) {
+    const TileRows rows = tile.rows;
+    NO_UNROLL for (int index = lane_id() / 8; index < 16; index += 4) {
       const Problem& p = params.problem;
-      Row row = row_at(index_of_row(r));
-      auto from = reinterpret_cast<const uint4*>(staging + row.index % 16 * ROW_BYTES) + lane_id() % 4;
-      u16* out = p.tensors.out + p.layout.out(tile.rows.seq, row.token, row.head) + first_column();
-      auto to = reinterpret_cast<uint4*>(out) + lane_id() % 4;
-      uint4 chunks[HALF_COLUMNS / 32];
-      UNROLL for (int i = 0; i < HALF_COLUMNS / 32; ++i) chunks[i] = from[4 * i];
-      UNROLL for (int i = 0; i < HALF_COLUMNS / 32; ++i)
-        if (row.exists) to[4 * i] = chunks[i];
+      Row row(rows, params.schedule.pack, warp % 4 * 16 + index);
+      auto from = reinterpret_cast<const uint4*>(staging + index * ROW_BYTES) + lane_id() % 8;
+      u16* out = p.tensors.out + p.layout.out(rows.seq, row.token, row.head) + first_column();
+      auto to = reinterpret_cast<uint4*>(out) + lane_id() % 8;
+      uint4 chunks[HALF_COLUMNS / 64];
+      UNROLL for (int i = 0; i < HALF_COLUMNS / 64; ++i) chunks[i] = from[8 * i];
+      UNROLL for (int i = 0; i < HALF_COLUMNS / 64; ++i)
+        if (row.exists) to[8 * i] = chunks[i];
     }
   }
 
@@ -98,8 +112,7 @@ p.tensors.lse[p.layout.lse(tile.rows.seq, row.token, row.head)] = lse;
       named_sync(OUTPUT_WARPS_MEET, 32 * OUTPUT_WARPS);  // both halves have read the row max before one writes it
     }
     if (uniform(tile.partial_row)) {
-      UNROLL for (int r = 0; r < 2; ++r)
-        if (row_at(index_of_row(r)).exists) to_scratch(o, r, totals[r]);
+      UNROLL for (int r = 0; r < 2; ++r) to_scratch(o, r, totals[r], staging);
     } else {
       float factors[2] = {finish(0, totals[0]), finish(1, totals[1])};
       __syncwarp();

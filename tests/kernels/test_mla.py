@@ -36,6 +36,8 @@ CASES = {
     "one key": replace(MLA, q_lens=(1,), k_lens=(1,)),
     **{f"{heads} heads": replace(DECODES, group=heads) for heads in (1, 16, 20, 64, 71, 128)},
     **{f"{n} queries of {heads} heads": drafts(heads, n) for heads, n in ((128, 2), (96, 2), (64, 3), (16, 5))},
+    "pairs with different tokens": replace(drafts(64, 4), k_lens=(1473, 4, 130, 777), window_left=600),
+    "pairs with different trees": replace(drafts(32, 3), dtype=torch.float16, draft=3, window_left=62, softcap=20.0),
     "a mixed step": STEP,
     "a mixed step of 128 heads": replace(STEP, group=128, sinks=torch.float32),
     "one long decode": replace(MLA, q_lens=(1,), k_lens=(20001,), scores="outliers"),

@@ -1,7 +1,7 @@
 """The MLA kernel: one KV head of 576 whose first 512 elements are also the values, on Hopper."""
 
 from ctypes import c_int32
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 
@@ -49,11 +49,20 @@ class MlaConfig(KernelConfig, score_mod.ScoreModFlags):
     handover: int  # the step of a block's scores, of 31, at which the last block's output may start; -1 for at once
     invariant_splits: int = 32
     v_dim: int = HEAD_SIZES[1]
-    ahead: int = 2  # panels of fp8 that are read before they are widened
 
     @property
     def shared_bytes(self) -> int:
         return 227 << 10
+
+
+@dataclass(frozen=True)
+class BlockCosts:
+    """The fields of `MlaCosts`, in the time of one block."""
+
+    tile: float = 4
+    margin: float = 1
+    alignment: float = 6
+    min_range: float = 2
 
 
 def decline(p: Problem, gpu: Gpu) -> str | None:
@@ -76,12 +85,17 @@ def make_config(p: Problem, gpu: Gpu, pairs: bool) -> MlaConfig:
         weight_shift=11 if fp8 or p.q.dtype == torch.float16 else -24,
         tma=tma,
         paired=tma and pairs,
-        handover=-1 if fp8 else 26,
+        handover=-1 if fp8 else 28,
         invariant=p.batch_invariant,
         invariant_rows=p.batch_invariant * (room - TILE_ROWS),
         **score_mod.flags(p, may_fold=True),
     )
     return overridden("mla", config)
+
+
+def _sure_q_len(p: Problem) -> int:
+    """The count of queries that tiles are shaped for."""
+    return 1 if p.packed or p.batch_invariant else p.max_q_len
 
 
 def _tiles(heads: int, pack: int, q_len: int) -> int:
@@ -103,10 +117,15 @@ def _gang(p: Problem, pack: int, sms: int) -> int:
     return min(widths, key=lambda gang: (ceil_div(tiles, gang) / (sms // gang), -gang))
 
 
+def _pairs(p: Problem, pack: int, gang: int) -> bool:
+    """Whether adjacent CTAs always have tiles of the same sequence. With `batch_invariant`, of the same tokens."""
+    return gang % 2 == _tiles(p.heads, pack, _sure_q_len(p)) % 2 == 0
+
+
 def plan(p: Problem, gpu: Gpu) -> Plan:
-    pack = _pack(p.heads, 1 if p.packed or p.batch_invariant else p.max_q_len)
+    pack = _pack(p.heads, _sure_q_len(p))
     tile_tokens, gang = TILE_ROWS // pack, _gang(p, pack, gpu.sms)
-    config = make_config(p, gpu, pairs=gang % 2 == ceil_div(p.heads, pack) % 2 == 0)
+    config = make_config(p, gpu, _pairs(p, pack, gang))
     ctas, rows = gpu.sms // gang * gang, min(tile_tokens, p.max_q_len) * pack
 
     later_rows = min(config.invariant_rows, (config.invariant_splits - 1) * rows)
@@ -115,11 +134,11 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     schedule = MlaSchedule(
         stream_k(sequences_of(p), THREADS, ctas // gang, first_row, partial_rows),
         *map(divisor, (pack, tile_tokens, ceil_div(p.heads, pack), gang)),
-        MlaCosts(tile=2 * BLOCK_KEYS, margin=BLOCK_KEYS, alignment=6 * BLOCK_KEYS, min_range=2 * BLOCK_KEYS),
+        costs=MlaCosts(*(int(BLOCK_KEYS * n) for n in astuple(overridden("mla_costs", BlockCosts())))),
         page_octets=page_octets(p.k),
         read_once=gang == 1 + config.paired,
     )
     maps = (key_map(p, "k", 8, interleaved=True) if config.tma else None,)
     attend = KernelLaunch(config, (ctas, 1), THREADS, config.shared_bytes, bytes(schedule), maps)
-    finish = combine.launch(p, ctas, config.weight_shift, tall=True, ctas_each=4)
+    finish = combine.launch(p, ctas, config.weight_shift, tall=True, ctas_each=ceil_div(rows, 16))
     return Plan([attend, finish], (first_row + partials * ctas * partial_rows) * combine.partial_row_bytes(p.v_dim))
