@@ -17,7 +17,7 @@ extern "C" __global__ __launch_bounds__(ROW_THREADS) void attn_ops_backward_begi
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attn_ops_backward(const __grid_constant__ BackwardParams params) {
   extern __shared__ __align__(1024) char storage[];
-  Shared& shared = *reinterpret_cast<Shared*>(storage);
+  BackwardShared& shared = *reinterpret_cast<BackwardShared*>(storage);
   int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     shared.job_wanted.init(1), shared.job_ring.init(1, 1 + WRITERS + CONSUMER_WARPS);

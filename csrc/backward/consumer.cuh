@@ -19,7 +19,7 @@ INLINE void zero_outside(auto& a, auto& b, Range rows, Range kept, int rank) {
 // The block's keys have landed, and there is at least one iteration.
 INLINE void sum_over_tiles(auto& role, const Job& job, int iterations, u32& use) {
   const BackwardLayout& layout = role.params.layout;
-  Shared& shared = role.shared;
+  BackwardShared& shared = role.shared;
   int block_key = uniform(job.block) * BLOCK_KEYS, key = block_key + role.first_key();
   Range live = {uniform(job.keys.live.first), uniform(job.keys.live.end)};
   Range sighted = {uniform(job.sighted.first), uniform(job.sighted.end)};
@@ -44,7 +44,7 @@ INLINE void sum_over_tiles(auto& role, const Job& job, int iterations, u32& use)
 }
 
 INLINE void run_jobs(auto&& role) {
-  Shared& shared = role.shared;
+  BackwardShared& shared = role.shared;
   u32 use = 0, key_use = 0;  // of the rings
   shared.for_each_job([&](const Job& job, int iterations) {
     role.clear();

@@ -2,7 +2,7 @@
 #pragma once
 #include "backward/shared.cuh"
 
-INLINE void load_tile(const BackwardParams& params, Shared& shared, const Job& job, Iteration at, u32 use) {
+INLINE void load_tile(const BackwardParams& params, BackwardShared& shared, const Job& job, Iteration at, u32 use) {
   const float2* statistics = params.tensors.statistics + i64(at.head) * params.layout.tokens + job.first_token;
   float2 rows[TILE_ROWS / 32];
   UNROLL for (int i = 0; i < TILE_ROWS / 32; ++i) {
@@ -27,7 +27,7 @@ INLINE void load_tile(const BackwardParams& params, Shared& shared, const Job& j
   landed.arrive_once();
 }
 
-INLINE void load_tiles(const BackwardParams& params, Shared& shared) {
+INLINE void load_tiles(const BackwardParams& params, BackwardShared& shared) {
   u32 use = 0;
   shared.for_each_job([&](const Job& job, int iterations) {
     int number = uniform(job.first_iteration), kv_head = uniform(job.kv_head);

@@ -3,16 +3,16 @@
 #include "backward/scores.cuh"
 #include "ptx/wgmma.cuh"
 
-// An operand, `offset` bytes on, whose columns are summed over, 16 in a step.
-template <class Operand> INLINE SharedMatrix along_columns(const Operand& operand, u32 offset, int step) {
-  return SharedMatrix(&operand, Operand::STRIDE, 1024) + offset + (step / 4 * Operand::STRIDE + step % 4 * 32);
+// An operand, `offset` bytes on, whose columns are summed over, 16 in a slice.
+template <class Operand> INLINE SharedMatrix along_columns(const Operand& operand, u32 offset, int slice) {
+  return SharedMatrix(&operand, Operand::STRIDE, 1024) + offset + (slice / 4 * Operand::STRIDE + slice % 4 * 32);
 }
 // One whose rows are, which the product must transpose.
-template <class Operand> INLINE SharedMatrix along_rows(const Operand& operand, u32 offset, int step) {
-  return SharedMatrix(&operand, Operand::STRIDE, 1024) + offset + step * 2048;
+template <class Operand> INLINE SharedMatrix along_rows(const Operand& operand, u32 offset, int slice) {
+  return SharedMatrix(&operand, Operand::STRIDE, 1024) + offset + slice * 2048;
 }
 
-INLINE u32 stage_offset(u32 use) { return use % STAGES * sizeof(Shared::Stage); }
+INLINE u32 stage_offset(u32 use) { return use % STAGES * sizeof(BackwardShared::Stage); }
 
 // [64 keys, queries], from k and q, or from v and grad_out. `tile` is the first stage's.
 template <int SIZE> INLINE void start_scores(Scores& s, const Panels<BLOCK_KEYS, SIZE>& keys, u32 first_key,
@@ -31,7 +31,7 @@ template <int COUNT, class Tile> INLINE void start_key_gradient(float (&sums)[CO
 }
 
 // 64 queries' dq over the whole block. Its first query and column are multiples of 64.
-template <int COUNT> INLINE void start_dq(float (&dq)[COUNT], const Shared& shared, u32 buffer, u32 query, u32 column) {
+template <int COUNT> INLINE void start_dq(float (&dq)[COUNT], const BackwardShared& shared, u32 buffer, u32 query, u32 column) {
   u32 scores_offset = buffer * sizeof(GradScores) + query * (GradScores::STRIDE / 64), k_offset = column * (shared.k.STRIDE / 64);
   wgmma_fence();
   UNROLL for (int i = 0; i < BLOCK_KEYS / 16; ++i)

@@ -15,7 +15,7 @@ INLINE Range stored_keys(const Problem& p, int seq) {
 // has at most one band of each sequence. Levels rise with the length of their jobs, so that the longest start first.
 struct Scheduler {
   const BackwardParams& params;
-  Shared& shared;
+  BackwardShared& shared;
   int level, first_seq, first_ticket = 0;  // of the 32 sequences in which the search goes on
 
   INLINE int blocks_of(int seq) const {

@@ -53,7 +53,7 @@ INLINE void find_weights(Scores& s, PackedScores& weights, const Problem& p, con
   if (masked || (Config::SOFTCAP && Config::ALIBI)) recompute_weights<true>(s, weights, p, job, at, lse);
   else recompute_weights<false>(s, weights, p, job, at, lse);
 }
-static_assert(!ScoreMod<Config>::HAS_OFFSET && (Config::EARLY_DV || !Config::SOFTCAP));
+static_assert(!ScoreMod<Config>::HAS_OFFSET && (Config::EARLY_DV || !Config::MODIFIED));
 
 // Columns 16 j to 16 j + 15 of a warp's 16 rows in one panel.
 INLINE void store_sixteen(uint4 (*rows)[8], int j, const u32 (&pairs)[4]) {

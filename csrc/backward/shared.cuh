@@ -81,7 +81,7 @@ template <> struct Buffers<true> {
   INLINE TileSums& dq(u32 use) { return stages[use % STAGES].sums; }
 };
 
-struct Shared : Buffers<WIDE> {
+struct BackwardShared : Buffers<WIDE> {
   Panels<BLOCK_KEYS, DIM> k;
   Panels<BLOCK_KEYS, V_DIM> v;
   PerQuery lse[STAGES], delta[STAGES];
@@ -108,4 +108,4 @@ struct Shared : Buffers<WIDE> {
     }
   }
 };
-static_assert(sizeof(Shared) <= Config::SHARED_BYTES);
+static_assert(sizeof(BackwardShared) <= Config::SHARED_BYTES);

@@ -7,7 +7,7 @@ template <int SIZE> using KeyGradient = float[ceil_div(SIZE, 16) * 8];
 
 // Gives a writer this warpgroup's part of dq: 64 rows, and columns from a multiple of 64.
 template <int COUNT>
-INLINE void hand_over(Shared& shared, u32 use, const float (&dq)[COUNT], u32 first_column, u32 first_token) {
+INLINE void hand_over(BackwardShared& shared, u32 use, const float (&dq)[COUNT], u32 first_column, u32 first_token) {
   u32 row = first_key_of_thread() % TILE_ROWS;
   u32 offset = (row * SUM_WIDTH + sum_column(first_token + row, first_column + first_query_of_thread())) * 4;
   UNROLL for (int i = 0; i < COUNT; i += 2) {
@@ -21,11 +21,11 @@ INLINE void hand_over(Shared& shared, u32 use, const float (&dq)[COUNT], u32 fir
 }
 
 // Where the warp's first key lies in dk or dv, and how many of its keys exist.
-template <int SIZE> struct KeyRows {
+template <int SIZE> struct GradientRows {
   i64 first, stride;
   int count;
 
-  INLINE KeyRows(const Problem& p, const Job& job) : stride(p.layout.kv_heads * SIZE) {
+  INLINE GradientRows(const Problem& p, const Job& job) : stride(p.layout.kv_heads * SIZE) {
     int key = job.block * BLOCK_KEYS + first_key_of_warp();
     i64 start = p.tensors.cu_seqlens_k ? job.first_key : i64(job.seq) * p.layout.capacity;
     first = (start + key) * stride + job.kv_head * SIZE, count = job.k_len - key;
@@ -63,7 +63,7 @@ template <int SIZE> struct KeyRows {
 template <bool DK> INLINE void store_key_gradient(const BackwardParams& params, const Job& job,
                                                   const KeyGradient<DK ? DIM : V_DIM>& sums, uint4 (*staging)[8]) {
   const BackwardLayout& layout = params.layout;
-  KeyRows<DK ? DIM : V_DIM> rows(params.problem, job);
+  GradientRows<DK ? DIM : V_DIM> rows(params.problem, job);
   float factor = DK ? layout.scale : 1;
   i64 partial = job.split * (layout.dk_elements + layout.dv_elements) + (DK ? 0 : layout.dk_elements);
   if (layout.splits == 1) rows.store(DK ? params.tensors.dk : params.tensors.dv, sums, factor, staging);

@@ -7,7 +7,7 @@
 
 struct Writer {
   const BackwardParams& params;
-  Shared& shared;
+  BackwardShared& shared;
   const int turn;
   u32 landings = 0;
 

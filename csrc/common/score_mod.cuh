@@ -39,9 +39,12 @@ template <class Config> struct ScoreMod {
 
   // Of a score by `product * scale`, in natural units. A modification that is not a mere bias needs a factor here.
   INLINE float derivative(const ScoreModLayout& layout, float product) const {
-    if constexpr (!Config::SOFTCAP) return 1;
-    float capped = tanh_fast(product * scale(layout));
-    return fmaf(-capped, capped, 1);
+    float derivative = 1;
+    if constexpr (Config::SOFTCAP) {
+      float capped = tanh_fast(product * scale(layout));
+      derivative = fmaf(-capped, capped, 1);
+    }
+    return derivative;
   }
 
   // The folded form, for where each instruction shows in the time: a score is (folded + offset) * pending_scale, and

@@ -13,7 +13,7 @@ INLINE void attend_range(const DecodeParams& params, const Team& team, Fetcher& 
     if (iteration >= 0) {
       if (iterations_left == 0) {
         __syncwarp();
-        const Split& split = fetcher.splits[begun++ % SPLIT_SLOTS];
+        const Split& split = fetcher.splits[begun++ % SPLIT_RING];
         if (!INVARIANT && iteration == 0 && team.member == 0 && lane_id() == 0)
           write_job_of_range(params, team, split, fetcher.at.range_size);
         iterations_left = uniform(split.iterations), first_key = split.first_key;
@@ -26,7 +26,7 @@ INLINE void attend_range(const DecodeParams& params, const Team& team, Fetcher& 
       __syncwarp();
       first_key += ITERATION_KEYS;
       if (--iterations_left == 0)
-        store_split(params, team, fetcher.splits[(begun - 1) % SPLIT_SLOTS], attention, stages + stage);
+        store_split(params, team, fetcher.splits[(begun - 1) % SPLIT_RING], attention, stages + stage);
     }
     fetcher.fetch(shared_address(stages + stage));
     commit_copies();
@@ -36,7 +36,7 @@ INLINE void attend_range(const DecodeParams& params, const Team& team, Fetcher& 
 
 extern "C" __global__ __launch_bounds__(MOST_THREADS, 1) void attn_ops_decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char storage[];
-  __shared__ Split splits[MOST_THREADS / 32][SPLIT_SLOTS];
+  __shared__ Split splits[MOST_THREADS / 32][SPLIT_RING];
   const DecodeSchedule& schedule = params.schedule;
   int warp = uniform(threadIdx.x / 32);
   Team team(schedule);

@@ -3,8 +3,8 @@
 #include "decode/block.cuh"
 #include "decode/schedule.cuh"
 
-constexpr u32 SPLIT_SLOTS = 8;
-static_assert(SPLIT_SLOTS >= STAGES + 2, "one split in use, one for each stage, and one being looked up");
+constexpr u32 SPLIT_RING = 8;
+static_assert(SPLIT_RING >= STAGES + 2, "one split in use, one for each stage, and one being looked up");
 
 struct Fetcher {
   const DecodeParams& params;
@@ -28,7 +28,7 @@ struct Fetcher {
 
   INLINE void enter_next_split() {
     at.seek(params);
-    Split& split = splits[announced++ % SPLIT_SLOTS];
+    Split& split = splits[announced++ % SPLIT_RING];
     TileRows rows = rows_of(params, at.work, at.seq, at.pass, team.head_set);
     if (lane_id() == 0 && at.done) split.iterations = 0;
     if (at.done) return;

@@ -69,8 +69,8 @@ struct Cursor {
       if (start < 0) skip_earlier_ranges(params.schedule);
     }
     done = start + iteration >= range_size;
-    i64 cut = INVARIANT ? iteration + work.invariant_split_iterations(params.schedule) : range_size - start;
-    end_iteration = min(i64(work.iterations), cut);
+    i64 split_end = INVARIANT ? iteration + work.invariant_split_iterations(params.schedule) : range_size - start;
+    end_iteration = min(i64(work.iterations), split_end);
   }
 
   INLINE void skip_earlier_ranges(const DecodeSchedule& schedule) {

@@ -6,7 +6,7 @@
 constexpr int SCORE_REGISTERS = 184, OUTPUT_REGISTERS = 160, CLUSTER_CTAS = Config::PAIRED ? 2 : 1;
 
 // By the warps that have runs, before the CTA synchronises.
-INLINE void measure_line(const MlaParams& params, Survey& survey) {
+INLINE void measure_line(const MlaParams& params, MlaSurvey& survey) {
   Range run = params.schedule.stream_k.run(threadIdx.x);
   i64 cost = 0;
   NO_UNROLL for (int seq = run.first; seq < run.end; ++seq) {
@@ -18,7 +18,7 @@ INLINE void measure_line(const MlaParams& params, Survey& survey) {
 }
 
 // By the first warp.
-INLINE void find_range(const MlaParams& params, Shared& shared) {
+INLINE void find_range(const MlaParams& params, MlaShared& shared) {
   const StreamK& stream_k = params.schedule.stream_k;
   LineSearch search(shared.survey().line.run_ends, stream_k);
   i64 size = range_size(params.schedule, search.total, shared.survey().unit_cost);
@@ -36,7 +36,7 @@ INLINE void find_range(const MlaParams& params, Shared& shared) {
 extern "C" __global__ __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER_CTAS, 1, 1) void attn_ops_mla(
     const __grid_constant__ MlaParams params) {
   extern __shared__ __align__(1024) char storage[];
-  Shared& shared = *reinterpret_cast<Shared*>(storage);
+  MlaShared& shared = *reinterpret_cast<MlaShared*>(storage);
   int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == THREADS - 32) {
     UNROLL for (Barrier& ready : shared.tile_ready) ready.init(1);

@@ -1,20 +1,20 @@
 // Two warpgroups hold half of a tile's output each, and add every block's weighted values to it. They have just read
 // the stage that comes free, and are idle while the next scores are found, so they also do the loading.
 #pragma once
-#include "mla/loader.cuh"
+#include "mla/producer.cuh"
 #include "mla/store.cuh"
 #include "ptx/wgmma.cuh"
 
 struct OutputWarps {
   const MlaParams& params;
-  Shared& shared;
+  MlaShared& shared;
   const int warp;
 
   Output o = {};
 
   INLINE void wait_until_scored(u32 use) { shared.scored[use % STAGES].wait(use / STAGES); }
 
-  INLINE void add_block(u32 use, Loader& loader) {
+  INLINE void add_block(u32 use, Producer& producer) {
     wait_until_scored(use);
     float rescale[2];
     UNROLL for (int r = 0; r < 2; ++r) rescale[r] = shared.rescales[use % STAGES][index_of_row(r)].value();
@@ -30,7 +30,7 @@ struct OutputWarps {
       wgmma<OPERAND, 1>(o, weights + i * 32, values + i * 2 * OCTET_BYTES, 1);
     wgmma_commit();
     // With fp8 these warps are the bottleneck, so their products go before the next scores, and hide the look-up.
-    if (FP8) loader.announce(use + 1), loader.look_ahead();
+    if (FP8) producer.announce(use + 1), producer.look_ahead();
     wgmma_wait<0>();
     pin(o);
     named_sync(OUTPUT_WARPS_MEET, 32 * OUTPUT_WARPS);
@@ -38,13 +38,13 @@ struct OutputWarps {
 
   // One loop for all uses, and for the four steps that fill the pipeline, as code is slow the first time that it runs.
   INLINE void run() {
-    Loader loader{params, shared, warp};
+    Producer producer{params, shared, warp};
     u32 tile_number = 0;
     int blocks_left = 0;
     NO_UNROLL for (int use = -4;; ++use) {
-      loader.load(use + 2);
-      if (FP8 && !blocks_left) loader.announce(use + 1);
-      if (!FP8 || !blocks_left) loader.look_ahead();
+      producer.load(use + 2);
+      if (FP8 && !blocks_left) producer.announce(use + 1);
+      if (!FP8 || !blocks_left) producer.look_ahead();
       if (use < 0) continue;
       if (!blocks_left) {
         blocks_left = uniform(shared.wait_for_tile(tile_number).blocks);
@@ -52,9 +52,9 @@ struct OutputWarps {
         wait_until_scored(use);  // the queries have left their stage
         continue;
       }
-      add_block(use, loader);
+      add_block(use, producer);
       if (--blocks_left) continue;
-      TileStore{params, shared.tile(tile_number++), warp}.run(o, shared.maxima_and_sums(), loader.octet(use));
+      TileStore{params, shared.tile(tile_number++), warp}.run(o, shared.maxima_and_sums(), producer.octet(use));
       UNROLL for (float& x : o) x = 0;
     }
   }

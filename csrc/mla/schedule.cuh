@@ -9,7 +9,7 @@
 constexpr int EMPTY_COST = BLOCK_KEYS / 4;  // of passing over a sequence with no queries
 
 // Query rows, and the blocks of keys that one CTA runs them over.
-struct Tile {
+struct MlaTile {
   int blocks;  // 0 when there are no more tiles
   int first_key;
   Range clear;  // keys that every row sees
@@ -61,7 +61,7 @@ INLINE i64 range_size(const MlaSchedule& schedule, i64 total, u32 unit_cost) {
 }
 
 // One CTA's way along its gang's range, a tile at a time.
-struct RangeWalk {
+struct MlaRangeWalk {
   i64 size, start;  // `start` is where the unit at hand begins, counted from where the range does
   int cta, seq;     // it sets out from the end of sequence `seq`
   int unit = 0;
@@ -69,7 +69,7 @@ struct RangeWalk {
   MlaWork work = {};
 
   // Returns whether there was another.
-  INLINE bool next(const Problem& p, const MlaSchedule& schedule, Tile& tile) {
+  INLINE bool next(const Problem& p, const MlaSchedule& schedule, MlaTile& tile) {
     while (true) {
       if (unit == work.units) {
         start += work.idle_cost;
@@ -92,7 +92,7 @@ struct RangeWalk {
 
   // All of this CTA's tile of the unit, if it has one. Units are taken from both ends in turn, which evens out a
   // prompt.
-  INLINE bool describe(const Problem& p, const MlaSchedule& schedule, Tile& tile) const {
+  INLINE bool describe(const Problem& p, const MlaSchedule& schedule, MlaTile& tile) const {
     const Sequence& sequence = work.sequence;
     int gang = schedule.gang.value, member = cta - schedule.gang.divide(cta) * gang;
     int index = (unit % 2 ? work.units - 1 - unit / 2 : unit / 2) * gang + member;
@@ -118,7 +118,7 @@ struct RangeWalk {
   }
 
   // Leaves the tile with the keys that fall to this range. Returns whether any do.
-  INLINE bool cut(const Problem& p, const MlaSchedule& schedule, Tile& tile, int low, int high) {
+  INLINE bool cut(const Problem& p, const MlaSchedule& schedule, MlaTile& tile, int low, int high) {
     i64 begin = -start;
     bool opens = begin <= low, closes = begin + size > high;
     auto block_at = [&](int point) { return max((point - schedule.costs.tile + BLOCK_KEYS / 2) / BLOCK_KEYS, 1); };
@@ -138,7 +138,7 @@ struct RangeWalk {
 
   // As in the prefill kernel, the splits follow from the sequence alone, a range takes those that begin in it, and they
   // are added up in order, in the room of the CTA that opens the tile.
-  INLINE bool cut_invariantly(const Problem& p, const MlaSchedule& schedule, Tile& tile, Range blocks, int earlier) {
+  INLINE bool cut_invariantly(const Problem& p, const MlaSchedule& schedule, MlaTile& tile, Range blocks, int earlier) {
     u32 rows = tile.rows.tokens * schedule.pack.value, whole = max(tile.blocks, 1);
     u32 most = min(1 + Config::INVARIANT_ROWS / rows, ceil_div<u32>(Config::INVARIANT_SPLITS, work.token_tiles));
     u32 each = max(ceil_div(whole, most), max(rows / 8, 4u)), splits = ceil_div(whole, each);

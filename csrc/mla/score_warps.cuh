@@ -16,14 +16,14 @@ struct ScoreWarps {
   static constexpr float HUGE_MAX = 1024;
 
   const MlaParams& params;
-  Shared& shared;
+  MlaShared& shared;
 
   u32 use = 0;
   u32 q[HELD_STEPS][4];
   float s[SCORES], row_max[2], sum[2];  // `sum` is of this thread's keys
   ScoreMod<Config> mods[2];
 
-  INLINE Row row(const Tile& tile, int r) const {
+  INLINE Row row(const MlaTile& tile, int r) const {
     return Row(tile.rows, params.schedule.pack, index_of_row(r, thread_now()));
   }
 
@@ -68,7 +68,7 @@ struct ScoreWarps {
     __syncwarp();
   }
 
-  INLINE void take_queries(const Tile& tile) {
+  INLINE void take_queries(const MlaTile& tile) {
     shared.landed[use % STAGES].wait(use / STAGES);
     u32 thread = thread_now();
     float fp8_scale[2] = {1, 1};
@@ -90,7 +90,7 @@ store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step, thread), q[1 +
   }
 
   // A bit for each of the thread's scores. It is found before them, while their registers are free.
-  INLINE u32 visible_scores(const Tile& tile, int first_key) const {
+  INLINE u32 visible_scores(const MlaTile& tile, int first_key) const {
     u32 visible = 0;
     NO_UNROLL for (int r = 0; r < 2; ++r) {
       RowMask<Config> mask;
@@ -178,7 +178,7 @@ store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step, thread), q[1 +
     }
   }
 
-  INLINE void take_block(const Tile& tile, int first_key, bool edge) {
+  INLINE void take_block(const MlaTile& tile, int first_key, bool edge) {
     const ScoreModLayout& layout = params.problem.layout.score_mod;
     u32 visible = edge ? visible_scores(tile, first_key) : 0;
     multiply();
@@ -200,7 +200,7 @@ s[i] = mods[row_of(i)].folded(layout, s[i], first_key + lane_column(), column_of
   INLINE void run(int warp) {
     NO_UNROLL for (u32 number = 0;; ++number) {
       if (warp == 0) shared.push_tiles_up_to(params, number + TILES_AHEAD);  // in the queries' registers
-      const Tile& tile = shared.wait_for_tile(number);
+      const MlaTile& tile = shared.wait_for_tile(number);
       int blocks = uniform(tile.blocks), first_key = uniform(tile.first_key);
       if (number) named_sync(SUMS_TAKEN, THREADS);
       if (!blocks) return;

@@ -19,7 +19,7 @@ using Stage = char[OUTPUT_WARPS][OCTET_BYTES];
 // Where a 16-byte chunk lies in a panel.
 INLINE u32 in_panel(u32 row, u32 chunk) { return row % 8 * 128 + (chunk ^ row % 8) * 16; }
 
-// The loaders look four uses ahead, and a tile has at least two. The output warps are at most two tiles behind the
+// The producers look four uses ahead, and a tile has at least two. The output warps are at most two tiles behind the
 // score warps, so the queue needs no release.
 constexpr u32 TILES_AHEAD = 2, QUEUE_TILES = 6;
 
@@ -31,29 +31,29 @@ struct PowerOfTwo {
   INLINE float value() const { return __int_as_float(exponent << 23); }
 };
 
-struct Survey {
+struct MlaSurvey {
   Line<THREADS> line;
   int unit_cost;  // of the first sequence
 };
 
-struct Shared {
+struct MlaShared {
   alignas(1024) Stage stages[STAGES];
   // The columns of the queries for which the score warps have no registers: the last panel, and 16 more, unswizzled.
   char rotary_queries[TILE_ROWS / 8][PANEL_BYTES];
   uint4 spare_queries[TILE_ROWS / 8][2][8];
   PowerOfTwo rescales[STAGES][TILE_ROWS];  // of the output, before the stage's block is added
-  Tile tiles[QUEUE_TILES];
-  RangeWalk walk;
+  MlaTile tiles[QUEUE_TILES];
+  MlaRangeWalk walk;
   u32 tiles_pushed;  // all bits set once the queue is closed
   Barrier tile_ready[QUEUE_TILES], landed[STAGES], scored[STAGES];
   Barrier partner_ready[STAGES][OUTPUT_WARPS / 2];  // for each octet that this CTA loads for both, if PAIRED
 
-  INLINE Survey& survey() { return *reinterpret_cast<Survey*>(rotary_queries); }
+  INLINE MlaSurvey& survey() { return *reinterpret_cast<MlaSurvey*>(rotary_queries); }
   INLINE float2* maxima_and_sums() {
     return reinterpret_cast<float2*>(spare_queries);
   }  // of a tile that has just ended
-  INLINE Tile& tile(u32 number) { return tiles[number % QUEUE_TILES]; }
-  INLINE const Tile& wait_for_tile(u32 number) {
+  INLINE MlaTile& tile(u32 number) { return tiles[number % QUEUE_TILES]; }
+  INLINE const MlaTile& wait_for_tile(u32 number) {
     tile_ready[number % QUEUE_TILES].wait(number / QUEUE_TILES);
     return tile(number);
   }
@@ -70,7 +70,7 @@ struct Shared {
     }
   }
 };
-static_assert(sizeof(Shared) <= Config::SHARED_BYTES && sizeof(Survey) <= sizeof(Shared::rotary_queries));
+static_assert(sizeof(MlaShared) <= Config::SHARED_BYTES && sizeof(MlaSurvey) <= sizeof(MlaShared::rotary_queries));
 
 // In every warpgroup a thread holds two of the tile's rows, and a quarter of each one's columns.
 INLINE int index_of_row(int r, u32 thread = threadIdx.x) { return thread % 128 / 32 * 16 + thread % 32 / 4 + 8 * r; }

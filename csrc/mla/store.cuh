@@ -13,7 +13,7 @@ struct TileStore {
   static constexpr u32 PARTIAL_ROW_BYTES = 4 * HALF_COLUMNS + 32;  // in staging, padded against bank conflicts
 
   const MlaParams& params;
-  const Tile& tile;
+  const MlaTile& tile;
   const int warp;
 
   INLINE int first_column() const { return warp / 4 * HALF_COLUMNS; }

@@ -3,7 +3,7 @@
 #include "common/mask.cuh"
 #include "prefill/params.cuh"
 
-// Blocks are taken from the last down, so that the masked ones and the largest ALiBi scores come first.
+// Blocks are taken from the last down, so that the masked ones and the largest biased scores come first.
 struct alignas(16) Tile {
   int blocks;     // 0 when there are no more tiles
   int first_key;  // of the last block

@@ -87,7 +87,7 @@ def decline(call: Backward) -> str | None:
 
 
 def make_config(p: Problem) -> BackwardConfig:
-    tall = p.dim <= 64 and not p.softcap and p.alibi_slopes is None
+    tall = p.dim <= 64 and not score_mod.modifies(p)
     config = BackwardConfig(
         element=p.q.dtype,
         dim=p.dim,
@@ -96,7 +96,7 @@ def make_config(p: Problem) -> BackwardConfig:
         stages=3 if 128 < p.dim <= 192 else 2,
         tile_rows=128 if tall else 64,
         early_dv=not tall,
-        **score_mod.flags(p, may_fold=p.alibi_slopes is None),
+        **score_mod.flags(p, may_fold=True, may_offset=False),
     )
     return overridden("backward", config)
 

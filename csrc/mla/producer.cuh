@@ -7,7 +7,7 @@
 enum class Cargo { none, queries, keys };
 
 // Lane l has row l / 4 of the octet.
-struct Lookup {
+struct MlaLookup {
   Cargo cargo = Cargo::none;
   Place place = {0, -1};  // of a key, or a query's token and head; `in_page` is negative for a dead row
   int seq = 0;
@@ -21,17 +21,17 @@ struct Lookups {
   int blocks_left = 0, first_key = 0, seq = 0;
   Range live = {};
 
-  INLINE Lookup next(const MlaParams& params, Shared& shared, int warp) {
+  INLINE MlaLookup next(const MlaParams& params, MlaShared& shared, int warp) {
     const Problem& p = params.problem;
     int index = 8 * warp + lane_id() / 4;
     if (blocks_left) {
-      Lookup lookup = {.cargo = Cargo::keys, .seq = seq};
+      MlaLookup lookup = {.cargo = Cargo::keys, .seq = seq};
       if (int key = first_key + index; key >= live.first && key < live.end)
         lookup.place = p.tensors.block_table ? look_up_key(p, seq, key) : Place{seq, key};
       --blocks_left, first_key += BLOCK_KEYS;
       return lookup;
     }
-    const Tile& tile = shared.wait_for_tile(tile_number);
+    const MlaTile& tile = shared.wait_for_tile(tile_number);
     blocks_left = uniform(tile.blocks), first_key = uniform(tile.first_key), seq = uniform(tile.rows.seq);
     live = {uniform(tile.sequence.keys.live.first), uniform(tile.sequence.keys.live.end)};
     if (!blocks_left) return {};
@@ -41,16 +41,16 @@ struct Lookups {
   }
 };
 
-struct Loader {
+struct Producer {
   // fp8 lands in the second half of its octet, panel after panel, and so stays ahead of what `widen` writes.
   static constexpr u32 LANDING = OCTET_BYTES / 2, LANDING_PANEL_BYTES = PANEL_BYTES / 2;
 
   const MlaParams& params;
-  Shared& shared;
+  MlaShared& shared;
   const int warp;
 
   Lookups lookups = {};
-  Lookup next = {}, after_next = {};
+  MlaLookup next = {}, after_next = {};
   u32 were_keys = 0;       // bit n is for the copy n before the last
   u32 partner_phases = 0;  // a bit for each stage
 
