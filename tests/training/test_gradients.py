@@ -39,8 +39,11 @@ EDGES = {
     "one key": Case("prefill", (1,), (1,), "dense"),
     "no keys": Case("prefill", (2, 1), (0, 0), sinks=torch.float32),
     "no queries": Case("prefill", (0,), (4,)),
+    "key ranges beside keys that no query has": Case(
+        "prefill", (0, 8), (73, 28), margins=(0, 20), head_sizes=(80, 80), causal=False, key_ranges="wild"
+    ),
     "no sequences": Case("prefill", (), (), margins=(2, 0)),
-    # Few keys and many rows, so that each block of keys is split. Some pieces of the second sequence are empty.
+    # Few keys and many rows, so that each block of keys is split. Some splits of the second sequence are empty.
     "split": Case("prefill", (300, 1), (20, 20), group=7, causal=False),
 }
 

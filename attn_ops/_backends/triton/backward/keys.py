@@ -70,7 +70,8 @@ def _tokens_that_see(
         rows, real = bounds + tokens.to(tl.int64) * 4, tokens < end_token
         touches = (tl.load(rows, real, 0) < end) & (tl.load(rows + 1, real, 0) > first)
         firsts, ends = tl.where(touches, tl.minimum(firsts, tokens), firsts), tl.where(touches, tokens + 1, ends)
-    return tl.maximum(tl.min(firsts), first_token), tl.minimum(tl.max(ends), end_token)
+    # The end stands for rows that must not be read, so it is never negative.
+    return tl.maximum(tl.min(firsts), first_token), tl.maximum(tl.minimum(tl.max(ends), end_token), 0)
 
 
 @triton.jit
