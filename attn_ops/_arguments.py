@@ -78,6 +78,8 @@ def check_type(name: str, value: Any, schema_type: str) -> None:
     needed, fits = _TYPES[schema_type.rstrip("?")]
     if not (optional and value is None) and not fits(value):
         raise TypeError(f"{name} is {_describe(value)}, but must be {needed}{' or None' * optional}") from None
+    if schema_type == "SymInt" and type(value) is int and not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} is {value}, but must fit in 64 bits") from None
 
 
 def _unknown_option(op: str, name: str) -> str:

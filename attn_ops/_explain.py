@@ -1,5 +1,6 @@
 """Which backend a call gets, and why the others don't get it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -66,7 +67,12 @@ def explain(op: str, *args: Any, **options: Any) -> Explanation:
     if op not in _CALLS:
         raise ValueError(f"op is {op!r}, but must be one of {', '.join(_CALLS)}")
     check_arguments(op.removesuffix("_backward"), args, options)
-    call = _CALLS[op](*args, **options)
+    try:
+        call = _CALLS[op](*args, **options)
+    except TypeError as error:  # Python's words for a missing argument would name a private function
+        if missing := re.search(r"missing \d+ required positional arguments?: ('\w+')", str(error)):
+            raise TypeError(f"{op} is missing a required argument: {missing[1]}") from None
+        raise
     CHECKS[call.kind](call)
     choice = choose(call, process_backend())
     return Explanation(choice.backend, reasons_against_others(call, choice))

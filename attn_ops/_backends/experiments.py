@@ -9,6 +9,10 @@ from typing import Any, TypeVar
 
 Config = TypeVar("Config", bound=Any)
 
+NAMES = {"decode", "prefill", "costs", "combine", "mla", "mla_costs", "backward", "jobs", "write_cache", "merge"}
+NAMES |= {f"triton_{name}" for name in ("attend_tiles", "attend_stream_k", "assign_splits", "combine", "write_rows")}
+NAMES |= {f"triton_{name}" for name in ("merge_rows", "differentiate_queries", "differentiate_keys")}
+
 
 def overridden(kernel: str, config: Config) -> Config:
     """With `ATTN_OPS_CONFIG` applied: entries like `prefill.block_keys=64`, separated by commas."""
@@ -18,6 +22,8 @@ def overridden(kernel: str, config: Config) -> Config:
         name, _, field = target.partition(".")
         if not (name and field and value):
             raise ValueError(f"ATTN_OPS_CONFIG has {entry!r}, but each entry must be KERNEL.FIELD=VALUE")
+        if name not in NAMES | {kernel}:
+            raise ValueError(f"ATTN_OPS_CONFIG has {entry!r}, but the kernels are {', '.join(sorted(NAMES))}")
         if name != kernel:
             continue
         if field not in (known := [f.name for f in fields(config)]):

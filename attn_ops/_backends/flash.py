@@ -111,7 +111,7 @@ def _choose(p: Problem) -> Library | str:
 
 def _aligned(t: Tensor) -> Tensor:
     """The kernels load 16 bytes at a time, and don't check that they can."""
-    fits = t.stride(-1) == 1 and t.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in t.stride()[:-1])
+    fits = t.stride(-1) == 1 and t.data_ptr() % 16 == 0 and all(n and n % 8 == 0 for n in t.stride()[:-1])
     return t if fits else t.clone(memory_format=torch.contiguous_format)
 
 

@@ -91,6 +91,14 @@ def test_the_default_is_not_causal_and_a_window_may_be_a_tensor(device):
     assert_near(out[0], attend_each(q, k, v, causal=False, window_left=2, window_right=1)[0])
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("window_size", None), ("window_size", 4), ("window_size", (None, 0)), ("softcap", None)]
+)
+def test_an_option_of_the_wrong_type_is_named(name, value):
+    with pytest.raises(TypeError, match=f"^{name} is "):
+        flash_attn.flash_attn_func(*torch.zeros(3, 1, 6, KV_HEADS, DIM), **{name: value})
+
+
 def test_a_negative_softcap_is_no_cap(device):
     m = Maker(device)
     (q, k, v), offsets = 2 * m.normal(3, 1, 6, KV_HEADS, DIM), m.offsets([6])

@@ -76,6 +76,7 @@ def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(capability, target):
 def test_a_config_can_be_overridden(monkeypatch):
     monkeypatch.setenv("ATTN_OPS_CONFIG", "prefill.block_keys=64")
     assert "BLOCK_KEYS = 64;" in make_plan(paged_call(), GPUS["H100"]).launches[0].config.source()
-    monkeypatch.setenv("ATTN_OPS_CONFIG", "prefill.keys=64")
-    with pytest.raises(ValueError, match="block_keys"):
-        make_plan(paged_call(), GPUS["H100"])
+    for misspelt, offered in (("prefill.keys=64", "block_keys"), ("prefil.block_keys=64", "prefill")):
+        monkeypatch.setenv("ATTN_OPS_CONFIG", misspelt)
+        with pytest.raises(ValueError, match=f" are .*{offered}"):
+            make_plan(paged_call(), GPUS["H100"])

@@ -42,6 +42,16 @@ def test_a_wrong_option_is_named(op, options, message):
             function(*make_call(op, "cpu").args, **options)
 
 
+def test_an_integer_past_64_bits_is_named():
+    with pytest.raises(ValueError, match=f"window_left is {2**63}, but must fit in 64 bits"):
+        attn_ops.prefill(*make_call("prefill", "cpu").args, window_left=2**63)
+
+
+def test_explain_names_a_missing_argument():
+    with pytest.raises(TypeError, match="decode is missing a required argument: 'k_cache'"):
+        attn_ops.explain("decode", torch.zeros(1, 1, 8))
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_anything_else_in_place_of_a_tensor_is_named(op):
     args = make_call(op, "cpu").args

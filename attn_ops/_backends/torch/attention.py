@@ -93,9 +93,9 @@ def chunks_of(p: Problem, seq: Sequence, k: Tensor, v: Tensor) -> Iterator[Chunk
     """`k` and `v` are as `gather` gives them. Chunks are in float32 or wider."""
     q, dtype = rows_of(p, p.q, seq.number, seq.q_start, seq.q_len), lse_dtype(p.q.dtype)
     k, v = (t.transpose(0, 1).to(dtype).contiguous() for t in (k, v))
-    step = max(1, SCORES_AT_ONCE // (p.heads * len(seq.live)))
-    for start in range(0, seq.q_len, step):
-        tokens = slice(start, min(start + step, seq.q_len))
+    at_once = max(1, SCORES_AT_ONCE // (p.heads * len(seq.live)))
+    for start in range(0, seq.q_len, at_once):
+        tokens = slice(start, min(start + at_once, seq.q_len))
         if reach := _keys_in_reach(p, seq, tokens):
             near = slice(reach.start - seq.live.start, reach.stop - seq.live.start)
             yield Chunk(tokens, reach, near, q[tokens].to(dtype).contiguous(), k[:, near], v[:, near])

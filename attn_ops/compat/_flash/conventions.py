@@ -13,6 +13,10 @@ def score_options(
     scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, alibi_slopes: Tensor | None
 ) -> dict[str, Any]:
     """Any negative bound or cap means none, and callers also pass the pair as a tensor."""
+    if window_size is None or isinstance(window_size, int) or any(bound is None for bound in window_size):
+        raise TypeError(f"window_size is {window_size!r}, but must be a pair of integers, with -1 for no bound")
+    if softcap is None:
+        raise TypeError("softcap is None, but must be a number, or 0 for no cap")
     left, right = (max(int(bound) if isinstance(bound, Tensor) else bound, -1) for bound in window_size)
     softcap = 0.0 if softcap < 0 else softcap
     return dict(
