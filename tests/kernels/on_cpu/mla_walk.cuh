@@ -18,12 +18,12 @@ extern "C" void walk(const Problem& p, const MlaSchedule& schedule, int, int cta
     if (begin >= starts.back()) continue;
     int holder = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
     int first = holder - holder % schedule.stream_k.run_length;
-    RangeWalk walk = {size, starts[first] - begin, cta, sequences.first + first - 1};
-    for (Tile tile; walk.next(p, schedule, tile);) {
+    MlaRangeWalk walk = {size, starts[first] - begin, cta, sequences.first + first - 1};
+    for (MlaTile tile; walk.next(p, schedule, tile);) {
       const auto& [seq, token, head, tokens, heads] = tile.rows;
       int end = min(tile.first_key + tile.blocks * BLOCK_KEYS, tile.sequence.keys.live.end);
-      int fields[] = {seq, token, head, tokens, heads, tile.blocks, tile.first_key, end,
-                      tile.partial_row, tile.earlier_row};
+      int fields[] = {seq,         token,          head, tokens,           heads,
+                      tile.blocks, tile.first_key, end,  tile.partial_row, tile.earlier_row};
       report(cta, fields);
     }
   }
