@@ -32,6 +32,7 @@ class PrefillOptions(Options, total=False):
     seq_ends: Tensor | None  # [B]: hide j >= end
     dropout_p: float  # the share of weights to drop; the rest are scaled by 1 / (1 - p)
     dropout_seed: Tensor | None  # one int64; drawn from PyTorch's generator by default
+    attn_mask: Tensor | None  # broadcasts to [B, H, Sq, Sk]: bool, true if seen, or added to the score. Dense only
 
 
 class CacheOptions(Options, total=False):

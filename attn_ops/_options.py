@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_ops._require import FP8_DTYPES, INDEX_DTYPES, need_dtype, need_shape, wrong_shape
+from attn_ops._require import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, need_dtype, need_shape, wrong_shape
 
 if TYPE_CHECKING:
     from attn_ops._problem import CacheWrite, Problem
@@ -93,6 +93,15 @@ def _key_ranges(name: str, t: Tensor, p: "Problem") -> None:
     need_shape(name, t, "q.shape[:-2] + (2,)", (*p.q.shape[:-2], 2))
 
 
+def _attn_mask(name: str, t: Tensor, p: "Problem") -> None:
+    if p.packed:
+        raise ValueError(f"{name} was given with cu_seqlens_q, but is for dense calls only. Use key_ranges")
+    need_dtype(name, t, (torch.bool, *FLOAT_DTYPES))
+    full = (p.batch, p.heads, p.max_q_len, p.capacity)
+    if t.ndim > 4 or any(size != 1 and size != whole for size, whole in zip(t.shape, full[4 - t.ndim :], strict=True)):
+        raise wrong_shape(name, t, f"one that broadcasts to [B, H, Sq, Sk] = {list(full)}")
+
+
 def backend_name(name: str, value: str, p: object = None) -> None:
     if value not in BACKEND_NAMES:
         raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(BACKEND_NAMES)}")
@@ -115,6 +124,11 @@ def _by_head(t: Tensor) -> dict[str, int]:
 
 def _by_kv_head(t: Tensor) -> dict[str, int]:
     return {"heads": t.shape.index(max(t.shape))} if t.numel() > 1 else {}
+
+
+def _unless_broadcast(t: Tensor) -> dict[str, int]:
+    dims = {"batch": t.ndim - 4, "heads": t.ndim - 3}
+    return {kind: dim for kind, dim in dims.items() if dim >= 0 and t.shape[dim] != 1}
 
 
 class Option(NamedTuple):
@@ -157,6 +171,7 @@ class Options:
     batch_invariant: bool = option("bool", False, ATTENTION, None, _whole)
     backend: str = option("str", "auto", ATTENTION, backend_name, _whole)
     key_ranges: Tensor | None = option("Tensor?", None, ATTENTION, _key_ranges, _by_sequence)
+    attn_mask: Tensor | None = option("Tensor?", None, PREFILL, _attn_mask, _unless_broadcast)
 
 
 # The rows move to OPTIONS and leave their defaults behind, for the problems that inherit from the class.

@@ -211,6 +211,13 @@ class Problem(Options):
         """How far past its own position a row sees, causality included; -1 for no bound."""
         return 0 if self.causal else self.window_right
 
+    @property
+    def broadcast_mask(self) -> Tensor:
+        """A given `attn_mask` as a view `[B, H, Sq, Sk]` with size 1 wherever it is broadcast, by size or by stride."""
+        assert self.attn_mask is not None
+        mask = self.attn_mask[(None,) * (4 - self.attn_mask.ndim)]
+        return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
 
 def prefill_problem(
     q: Tensor,

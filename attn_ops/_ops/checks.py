@@ -6,6 +6,7 @@ from torch import Tensor
 from attn_ops._options import index_per_sequence, options_of
 from attn_ops._problem import Backward, CacheWrite, Merge, Problem, key_dim, lse_dtype
 from attn_ops._require import (
+    FLOAT_DTYPES,
     FP8_DTYPES,
     INDEX_DTYPES,
     need_count,
@@ -16,7 +17,6 @@ from attn_ops._require import (
     wrong_shape,
 )
 
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MAX_DIM, MAX_V_DIM = 576, 512
 
 

@@ -56,6 +56,12 @@ class Case:
     q_positions: tuple[int, ...] | None = None
     draft: int | None = None  # N
     key_ranges: str | None = None  # "documents", "random", or "wild" with the dtype's extremes among them
+    attn_mask: str | None = None  # "random", right "padding", or "blocks" that are hidden, seen or mixed
+    mask_dtype: torch.dtype = torch.bool
+    mask_dims: str = "bhqk"  # those of [B, H, Sq, Sk] along which it varies
+    mask_form: str = "ones"  # the others have size 1; or the leading ones are "dropped"; or all are "expanded"
+    mask_layout: str = "contiguous"
+    mask_lowest: bool = False  # an additive mask has finfo.min in place of -inf
     batch_invariant: bool = False
     # Values
     scores: str = "normal"  # or "rising" or "falling" along the keys, or with "outliers"
@@ -119,7 +125,7 @@ class Call:
 
     def _make_options(self):
         case = self.case
-        self.slopes = self.sinks = self.draft = self.ranges = None
+        self.slopes = self.sinks = self.draft = self.ranges = self.mask = None
         if case.alibi:
             self.slopes = 2 ** (-1 - 8 * self._uniform(*[self.batch] * (case.alibi == "batch"), case.heads))
         if case.sinks:
@@ -130,6 +136,9 @@ class Call:
             self.ranges = torch.full((self.tokens, 2), poison(case.index_dtype), dtype=case.index_dtype)
             for b in range(self.batch):
                 self.ranges[self.rows(b)] = self._draw_ranges(case.q_lens[b], case.k_lens[b])
+        if case.attn_mask:
+            self.score_shape = (self.batch, case.heads, self.leading_shape[1], max(case.k_lens, default=0))
+            self.mask = self._draw_mask()
         self.k_scale, self.v_scale = (
             kind and 0.1 + self._uniform(case.kv_heads if kind == "each" else 1)
             for kind in (case.k_scale, case.v_scale)
@@ -149,6 +158,41 @@ class Call:
             picks = extremes[torch.randint(len(extremes), ranges.shape, generator=self.random)]
             ranges = torch.where(self._uniform(queries, 2) < 0.5, picks, ranges)
         return ranges
+
+    def _draw_mask(self):
+        """4-D, with size 1 where it is broadcast."""
+        case = self.case
+        shape = [size if dim in case.mask_dims else 1 for dim, size in zip("bhqk", self.score_shape, strict=True)]
+        rows, keys = torch.arange(shape[2])[:, None], torch.arange(shape[3])
+        seen, bias = self._uniform(*shape) < 0.7, 2 * self._normal(*shape)
+        if case.attn_mask == "padding":
+            seen = (keys < (shape[3] + 1) * self._uniform(*shape[:2], 1, 1) - 0.5).expand(shape)
+            bias.zero_()
+        elif case.attn_mask == "blocks":  # large enough to hold whole tiles, and aligned with none
+            side = 300 if max(shape[2:]) > 600 else 150
+            kinds = torch.randint(4, (*shape[:2], shape[2] // side + 1, shape[3] // side + 1), generator=self.random)
+            kinds = kinds[:, :, rows // side, keys // side]
+            seen, bias = (kinds == 0) | ((kinds == 1) & seen), bias * (kinds == 1)
+        if shape[2] > 1:
+            seen = seen & (self._uniform(*shape[:3], 1) > 0.05 * (rows < 40))  # some early rows see nothing
+        if case.mask_dtype == torch.bool:
+            return seen
+        hidden = torch.finfo(case.mask_dtype).min if case.mask_lowest else -torch.inf
+        return bias.to(case.mask_dtype).masked_fill(~seen, hidden)
+
+    def bias(self, b, mask=None):
+        """What the mask adds to a sequence's scores: float64 [H, Sq, Sk], within the range of the call's scores."""
+        if (mask := self.mask if mask is None else mask) is None:
+            return None
+        mask = mask.double().log() if mask.dtype == torch.bool else mask.double()
+        limit = torch.finfo(torch.promote_types(self.case.dtype, torch.float32)).max
+        too_low = mask.isfinite() & (mask < -limit)
+        return torch.where(too_low, mask - mask.detach() - limit, mask).expand(self.score_shape)[b]
+
+    def largest_biases(self, b, seen):
+        """[Sq, H]: the magnitude at which the mask has each row's scores rounded; inf if the row sees no key."""
+        magnitudes = self.bias(b).masked_fill(~seen, -torch.inf).amax(-1).abs().T
+        return magnitudes.masked_fill((magnitudes > 1e30) & magnitudes.isfinite(), 0)  # which leaves nothing to round
 
     def _make_values(self):
         case, keys = self.case, self.k_offsets[-1]
@@ -258,6 +302,12 @@ class Call:
         store = lay_out(store, layout, self.device)
         return store.view(case.fp8) if case.fp8 and not case.as_uint8 else store
 
+    def _mask_argument(self):
+        case, mask = self.case, lay_out(self.mask, self.case.mask_layout, self.device)
+        if case.mask_form == "dropped":
+            return mask[(0,) * min(map("bhqk".index, case.mask_dims), default=4)]
+        return mask.expand(self.score_shape) if case.mask_form == "expanded" else mask
+
     def _option_arguments(self):
         case = self.case
         plain = ("scale", "causal", "window_left", "window_right", "softcap", "batch_invariant")
@@ -273,6 +323,8 @@ class Call:
             "key_ranges": None if self.ranges is None else self.ranges.unflatten(0, self.leading_shape),
         }
         options = {name: getattr(case, name) for name in plain} | ({"cache_dtype": case.fp8} if case.as_uint8 else {})
+        if case.attn_mask:
+            options["attn_mask"] = self._mask_argument()
         return options | {name: self.vector(values) for name, values in tensors.items() if values is not None}
 
     # Results
@@ -298,13 +350,18 @@ class Call:
             "draft": None if self.draft is None else self.draft[rows],
             "ranges": None if self.ranges is None else self.ranges[rows],
         }
-        sees_a_key = oracle.visible(len(q), len(k), **mask).any(-1, keepdim=True)
+        seen = oracle.visible(len(q), len(k), **mask)
+        sees_a_key, mask_units = seen.any(-1, keepdim=True), 0
+        if case.attn_mask:
+            biases = self.largest_biases(b, seen)
+            sees_a_key, mask_units = biases.isfinite(), biases.nan_to_num(0, 0).amax(-1, keepdim=True)
         if case.fp8:
             k, v = oracle.dequantize(k, self.k_scale), oracle.dequantize(v, self.v_scale)
         if q.numel() * len(k) > 2**20:  # small sequences are quicker where they are
             q, k, v = (t.to(self.oracle_device) for t in (q, k, v))
         slopes = self.slopes[b] if case.alibi == "batch" else self.slopes
         options = {"scale": case.scale, "softcap": case.softcap, "slopes": slopes, "sinks": self.sinks, **mask}
+        options["bias"] = self.bias(b)
         expected.out[rows], expected.lse[rows] = (t.cpu() for t in oracle.attend(q, k, v, **options))
         plain = oracle.attend(q, k, v, dtype=case.dtype, **options)
         expected.plain_out[rows], expected.plain_lse[rows] = (t.cpu() for t in plain)
@@ -317,7 +374,7 @@ class Call:
         largest_bias = 0 if slopes is None else slopes.max().item() * (abs(self.position(b)) + len(q) + len(k))
         largest_sink = 0 if self.sinks is None else self.sinks.abs().max().item()
         # Scores and sums are kept in float32 or wider, and the rounding of a sum grows with the root of its length.
-        units = largest_score + largest_bias + largest_sink + case.softcap + len(k) ** 0.5 / 2
+        units = largest_score + largest_bias + largest_sink + mask_units + case.softcap + len(k) ** 0.5 / 2
         ulp = torch.finfo(torch.promote_types(case.dtype, torch.float32)).eps * units
         if case.dtype.itemsize == 2:  # a GPU's own tanh is good to 11 bits, as float16's is
             ulp += 2**-13 * min(case.softcap, largest_score)

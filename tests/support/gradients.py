@@ -68,6 +68,7 @@ class Training(Call):
                 options = {"scale": case.scale, "softcap": case.softcap, "sinks": sinks, **self._mask(b)}
                 options["slopes"] = self.slopes[b] if case.alibi == "batch" else self.slopes
                 options["dropout"] = self._dropout(b) if self.dropout_p else None
+                options["bias"] = self.bias(b)
                 out[rows], lse[rows] = oracle.attend(q[rows], k[keys], v[keys], dtype=dtype, **options)
         leaves = [q, k, v, sinks][: len(self.names)]
         loss = (out * grad_out).sum() + (lse.nan_to_num(0, 0, 0) * grad_lse).sum() + 0 * q.sum()

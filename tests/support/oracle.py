@@ -48,11 +48,13 @@ def visible(
     return seen
 
 
-def attend(q, k, v, *, dtype=torch.float64, scale=None, softcap=0.0, slopes=None, sinks=None, dropout=None, **mask):
+def attend(
+    q, k, v, *, dtype=torch.float64, scale=None, softcap=0.0, slopes=None, sinks=None, dropout=None, bias=None, **mask
+):
     """`out` [Sq, H, Dv] and `lse` [Sq, H] for q [Sq, H, D], k [Sk, Hk, D] and v [Sk, Hk, Dv].
 
     In float64 this is the truth. In a narrower `dtype` it is what plain PyTorch gives, which sets the error allowed.
-    `dropout` [H, Sq, Sk] is a factor for each weight.
+    `dropout` [H, Sq, Sk] is a factor for each weight, and `bias`, of the same shape, a term for each score.
     """
     (queries, heads, head_size), (keys, kv_heads, _) = q.shape, k.shape
     group = heads // kv_heads
@@ -68,6 +70,8 @@ def attend(q, k, v, *, dtype=torch.float64, scale=None, softcap=0.0, slopes=None
         p = positions(queries, keys, mask.get("q_position")).to(q.device)
         distance = (p[:, None] - torch.arange(keys, device=q.device)).abs()
         scores = scores - slopes.to(scores)[:, None, None] * distance
+    if bias is not None:
+        scores = scores + bias.to(scores)
     scores = scores.masked_fill(~seen, -torch.inf)
 
     # A sink is one more key, whose value is zero.
@@ -75,7 +79,8 @@ def attend(q, k, v, *, dtype=torch.float64, scale=None, softcap=0.0, slopes=None
     scores = torch.cat([scores, sinks[:, None, None].expand(heads, queries, 1)], dim=-1)
     empty = scores.isneginf().all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)  # or their gradients would be NaN
-    lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
+    row_max = scores.detach().amax(-1)  # logsumexp's own gradient is wrong where the scores are huge
+    lse = (row_max + (scores - row_max[..., None]).logsumexp(-1)).masked_fill(empty[..., 0], -torch.inf)
     weights = scores.softmax(-1)[..., :keys].masked_fill(empty, 0).to(dtype)
     if dropout is not None:
         weights = weights * dropout.to(weights)

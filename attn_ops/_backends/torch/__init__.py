@@ -7,7 +7,7 @@ from attn_ops._backends.torch.rowwise import merge, write_cache
 from attn_ops._backends.torch.score_mod import SCORE_MODS
 
 _FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
-_MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions", "key_ranges"}
+_MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions", "key_ranges", "attn_mask"}
 _TRAINABLE = {"scale", "sinks", "dropout_p", "dropout_seed", "batch_invariant", *_MASKS, *SCORE_MODS}
 
 KERNELS = {

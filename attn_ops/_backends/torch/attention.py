@@ -32,7 +32,7 @@ class Softmax(NamedTuple):
     weights: Tensor  # [Hk, group, tokens, reach]: exp(score - row_max)
     row_max: Tensor  # [Hk, group, tokens, 1]
     total: Tensor  # of the weights and the sink's
-    hidden: Tensor  # [tokens, reach]
+    hidden: Tensor  # broadcasts to the weights
     dropout: Tensor | None  # each weight's factor: 0 or 1 / (1 - p)
     derivative: Tensor | float  # of a score by its product q.k
 
@@ -109,6 +109,18 @@ def _dropout(p: Problem, seq: Sequence, queries: Tensor, keys: Tensor) -> Tensor
     return mask.to(lse_dtype(p.q.dtype)).div_(1 - p.dropout_p)
 
 
+def _apply_mask(p: Problem, seq: Sequence, chunk: Chunk, scores: Tensor) -> Tensor:
+    """Adds an additive `attn_mask` to the scores, and returns what a mask of either kind hides."""
+    mask = p.broadcast_mask.expand(p.batch, -1, p.max_q_len, p.capacity)
+    mask = mask[seq.number, :, chunk.tokens, chunk.reach.start : chunk.reach.stop]
+    mask = mask.unflatten(0, (min(len(mask), p.kv_heads), -1))
+    if mask.dtype == torch.bool:
+        return ~mask
+    limit = torch.finfo(scores.dtype).max  # a finite float64 stays finite in float32
+    scores += mask.to(scores.dtype).clamp(-limit, limit)
+    return mask.isneginf()
+
+
 def softmax_of(p: Problem, seq: Sequence, chunk: Chunk, with_derivative: bool = False) -> Softmax:
     tokens, reach, _, q, k, _ = chunk
     scores = torch.einsum("thgd,hkd->hgtk", q.unflatten(1, (p.kv_heads, p.group)), k).mul_(p.score_scale)
@@ -119,6 +131,8 @@ def softmax_of(p: Problem, seq: Sequence, chunk: Chunk, with_derivative: bool = 
     hidden = _hidden(p, seq, tokens, distance, keys)
     if (ranges := _key_ranges(p, seq, tokens)) is not None:
         hidden |= (keys < ranges[:, :1]) | (keys >= ranges[:, 1:])
+    if p.attn_mask is not None:
+        hidden = hidden | _apply_mask(p, seq, chunk, scores)
     scores.masked_fill_(hidden, -torch.inf)
 
     row_max = scores.amax(-1, keepdim=True)

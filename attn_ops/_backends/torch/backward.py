@@ -11,8 +11,9 @@ from attn_ops._sequences import Sequence, read_sequences, rows_of
 def _differentiate_chunk(p: Problem, seq: Sequence, chunk: Chunk, grad_out: Tensor, delta: Tensor) -> Gradients:
     """`grad_out` is `[tokens, H, Dv]`, and `delta` `[tokens, H]` holds its part from `lse`."""
     softmax = softmax_of(p, seq, chunk, with_derivative=True)
-    blind = softmax.hidden.all(-1)[:, None, None]  # rows that see no key may hold anything
-    q, grad_out = (t.masked_fill(blind, 0).unflatten(1, (p.kv_heads, p.group)) for t in (chunk.q, grad_out))
+    # Rows that see no key may hold anything.
+    blind = softmax.hidden.all(-1, keepdim=True).expand_as(softmax.total).movedim(2, 0)
+    q, grad_out = (t.unflatten(1, (p.kv_heads, p.group)).masked_fill(blind, 0) for t in (chunk.q, grad_out))
     weights = softmax.weights.div_(softmax.total).masked_fill_(softmax.hidden, 0)
     used = weights if softmax.dropout is None else weights * softmax.dropout
     grad_v = torch.einsum("hgtk,thgd->khd", used, grad_out)
