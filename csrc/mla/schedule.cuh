@@ -80,11 +80,9 @@ struct MlaRangeWalk {
         start += i64(unit) * work.unit_cost;
         continue;
       }
-      // A range may end at any point in (low, high]. Ends outside count as the unit's own.
-      int low = schedule.costs.tile + schedule.costs.margin, high = work.unit_cost - schedule.costs.margin;
-      if (high < low) low = high = work.unit_cost / 2;
-      if (start + low >= size) return false;
-      bool found = start + high >= 0 && describe(p, schedule, tile) && cut(p, schedule, tile, low, high);
+      Overlap overlap = {start, size, cut_points(work.unit_cost, schedule.costs.tile, schedule.costs.margin)};
+      if (overlap.unit_is_after()) return false;
+      bool found = !overlap.unit_is_before() && describe(p, schedule, tile) && cut(p, schedule, tile, overlap);
       if (!split) ++unit, start += work.unit_cost;
       if (found) return true;
     }
@@ -118,41 +116,27 @@ struct MlaRangeWalk {
   }
 
   // Leaves the tile with the keys that fall to this range. Returns whether any do.
-  INLINE bool cut(const Problem& p, const MlaSchedule& schedule, MlaTile& tile, int low, int high) {
-    i64 begin = -start;
-    bool opens = begin <= low, closes = begin + size > high;
-    auto block_at = [&](int point) { return max((point - schedule.costs.tile + BLOCK_KEYS / 2) / BLOCK_KEYS, 1); };
-    Range blocks = {opens ? 0 : block_at(begin), closes ? FAR : block_at(begin + size)};
-    u32 short_size = min(size, i64(0x7fffffff));
-    int earlier = opens ? 0 : ceil_div<u32>(begin - low, short_size);
-    if constexpr (Config::INVARIANT) return cut_invariantly(p, schedule, tile, blocks, earlier);
-
+  INLINE bool cut(const Problem& p, const MlaSchedule& schedule, MlaTile& tile, const Overlap& overlap) {
+    Range blocks =
+        overlap.blocks([&](int point) { return (point - schedule.costs.tile + BLOCK_KEYS / 2) / BLOCK_KEYS; });
+    bool opens = overlap.opens();
+    if constexpr (Config::INVARIANT) {
+      u32 rows = tile.rows.tokens * schedule.pack.value;
+      InvariantSplits<Config, TILE_ROWS> splits(schedule.stream_k, rows, max(tile.blocks, 1), max(rows / 8, 4u),
+                                                work.token_tiles, blocks,
+                                                cta - overlap.earlier() * schedule.gang.value);
+      u32 mine = split ? split : splits.first;
+      if (mine >= splits.end) return false;
+      split = mine + 1 < splits.end ? mine + 1 : 0;
+      if (!mine && splits.end < splits.count) jobs(p)[cta] = splits.job(tile.rows, schedule.pack);
+      splits.take(tile, mine, opens);
+      return true;
+    }
     int range = schedule.gang.divide(cta), member = cta - range * schedule.gang.value;
     tile.keep_blocks(blocks.first, blocks.end);
-    if (!opens || !closes) tile.partial_row = schedule.stream_k.row_of_partial(member, range, opens);
-    if (opens) return true;
-    int later = closes ? 0 : u32(high - begin) / short_size;
-    jobs(p)[cta] = schedule.stream_k.job(tile.rows, schedule.pack, member, range, earlier, later);
-    return true;
-  }
-
-  // As in the prefill kernel, the splits follow from the sequence alone, a range takes those that begin in it, and they
-  // are added up in order, in the room of the CTA that opens the tile.
-  INLINE bool cut_invariantly(const Problem& p, const MlaSchedule& schedule, MlaTile& tile, Range blocks, int earlier) {
-    u32 rows = tile.rows.tokens * schedule.pack.value, whole = max(tile.blocks, 1);
-    u32 most = min(1 + Config::INVARIANT_ROWS / rows, ceil_div<u32>(Config::INVARIANT_SPLITS, work.token_tiles));
-    u32 each = max(ceil_div(whole, most), max(rows / 8, 4u)), splits = ceil_div(whole, each);
-    u32 mine = split ? split : ceil_div<u32>(blocks.first, each), end = min(ceil_div<u32>(blocks.end, each), splits);
-    if (mine >= end) return false;
-    split = mine + 1 < end ? mine + 1 : 0;
-
-    int room = schedule.stream_k.first_row + (cta - earlier * schedule.gang.value) * schedule.stream_k.partial_rows;
-    auto row_of = [&](u32 later_split) { return int(room + TILE_ROWS + (later_split - 1) * rows); };
-    if (!mine && end < splits)
-      jobs(p)[cta] = {tile.rows, schedule.pack, int(1 + splits - end), room, row_of(end), int(rows), 0, 1};
-    tile.keep_blocks(mine * each, (mine + 1) * each);
-    if (earlier) tile.partial_row = row_of(mine);
-    else tile.earlier_row = mine ? room : 0, tile.partial_row = mine + 1 < splits ? room : 0;
+    if (!opens || !overlap.closes()) tile.partial_row = schedule.stream_k.row_of_partial(member, range, opens);
+    if (!opens)
+      jobs(p)[cta] = schedule.stream_k.job(tile.rows, schedule.pack, member, range, overlap.earlier(), overlap.later());
     return true;
   }
 };

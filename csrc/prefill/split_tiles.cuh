@@ -94,7 +94,7 @@ struct RangeCursor {
   i64 start, end;    // of the unit at hand and of its sequence, counted from where the range begins
   int choice, cta;   // of gangs, and by `place_of`
   int seq, band, unit;
-  int low, high;  // a range may end at any point of the unit in (low, high]; ends outside count as the unit's own
+  CutPoints cuts;  // of the unit at hand
 };
 
 // `Queue` has `Tile& next()` and `push()`.
@@ -108,6 +108,7 @@ template <class Queue> struct RangeWalk {
   INLINE const Gangs& gangs() const { return schedule.gangs[at.choice]; }
   INLINE int range() const { return at.cta >> work.gang_bits; }
   INLINE int member() const { return at.cta & ((1 << work.gang_bits) - 1); }
+  INLINE Overlap overlap() const { return {at.start, at.size, at.cuts}; }
 
   // From the start of a sequence whose work has been read.
   INLINE void run() {
@@ -137,11 +138,10 @@ template <class Queue> struct RangeWalk {
     at.band = at.unit = 0;
     if (at.start < 0) skip_earlier_units();
     NO_UNROLL while (at.band < work.bands()) {
-      int cost = work.unit_cost(at.band), low = work.opening + work.margin, high = cost - work.margin;
-      if (high < low) low = high = cost / 2;
-      if (at.start + low >= at.size) return;
-      at.low = low, at.high = high;
-      if (at.start + high >= 0) take_unit();
+      Overlap next = {at.start, at.size, cut_points(work.unit_cost(at.band), work.opening, work.margin)};
+      if (next.unit_is_after()) return;
+      at.cuts = next.cuts;
+      if (!next.unit_is_before()) take_unit();
       forget_loads();
       at.start += work.unit_cost(at.band);
       if (++at.unit == work.units(work.height(at.band))) at.unit = 0, ++at.band;
@@ -160,53 +160,34 @@ template <class Queue> struct RangeWalk {
     return true;
   }
 
-  INLINE bool opens() const { return at.start + at.low >= 0; }
-  INLINE bool closes() const { return at.start + at.high < at.size; }
-  // How many other ranges have some of the unit, before this one and after it.
-  INLINE int earlier() const { return opens() ? 0 : ceil_div<u32>(-at.start - at.low, min(at.size, i64(0x7fffffff))); }
-  INLINE int later() const { return closes() ? 0 : u32(at.start + at.high) / u32(at.size); }
-
   INLINE Range my_blocks() const {
-    auto block_at = [&](int point) {
-      return int(max((u32(point - work.opening) / work.weight + BLOCK_COUNT / 2) / BLOCK_COUNT, 1u));
-    };
-    return {opens() ? 0 : block_at(-at.start), closes() ? FAR : block_at(at.size - at.start)};
+    return overlap().blocks(
+        [&](int point) { return int((u32(point - work.opening) / work.weight + BLOCK_COUNT / 2) / BLOCK_COUNT); });
   }
 
   INLINE void take_unit() {
     if (!describe()) return;
     if constexpr (Config::INVARIANT) return take_invariant_splits();
     Tile& tile = queue.next();
-    if (!opens() || !closes()) {
+    if (!overlap().opens() || !overlap().closes()) {
       Range blocks = my_blocks();
       tile.keep_blocks(blocks.first, blocks.end);
-      tile.partial_row = gangs().stream_k.row_of_partial(member(), range(), opens());
+      tile.partial_row = gangs().stream_k.row_of_partial(member(), range(), overlap().opens());
     }
     queue.push();
-    if (!opens()) jobs(p)[at.cta] = gangs().stream_k.job(tile.rows, tile.pack, member(), range(), earlier(), later());
+    if (Overlap mine = overlap(); !mine.opens())
+      jobs(p)[at.cta] = gangs().stream_k.job(tile.rows, tile.pack, member(), range(), mine.earlier(), mine.later());
   }
 
-  // The splits follow from the sequence alone, and a range takes those that begin in it. They are added up in order: by
-  // the CTA that opens the tile as far as it gets, and by the combine kernel from there. So the bits never vary. That
-  // CTA's room in scratch has a tile's rows for its own total, and then the rows of each later split.
   INLINE void take_invariant_splits() {
-    const StreamK& stream_k = gangs().stream_k;
     const Tile& whole = queue.next();
     u32 rows = whole.rows.tokens * whole.pack.value;
-    u32 most = min(1 + Config::INVARIANT_ROWS / rows, ceil_div<u32>(Config::INVARIANT_SPLITS, work.token_tiles));
-    u32 each = max(ceil_div<u32>(whole.blocks, most), max(rows / 16, 2u)), splits = ceil_div<u32>(whole.blocks, each);
-    Range blocks = my_blocks();
-    u32 first = ceil_div<u32>(blocks.first, each), end = min(ceil_div<u32>(blocks.end, each), splits);
-    int room = stream_k.first_row + (at.cta - (earlier() << work.gang_bits)) * stream_k.partial_rows;
-    auto row_of = [&](u32 split) { return int(room + TILE_ROWS + (split - 1) * rows); };
-    if (opens() && end < splits)
-      jobs(p)[at.cta] = {whole.rows, whole.pack, int(1 + splits - end), room, row_of(end), int(rows), 0, 1};
-    NO_UNROLL for (u32 split = first; split < end; ++split) {
-      if (split > first) describe();
-      Tile& tile = queue.next();
-      tile.keep_blocks(split * each, (split + 1) * each);
-      if (opens()) tile.earlier_row = split ? room : 0, tile.partial_row = split + 1 < splits ? room : 0;
-      else tile.partial_row = row_of(split);
+    InvariantSplits<Config, TILE_ROWS> splits(gangs().stream_k, rows, whole.blocks, max(rows / 16, 2u), work.token_tiles,
+                                              my_blocks(), at.cta - (overlap().earlier() << work.gang_bits));
+    if (overlap().opens() && splits.end < splits.count) jobs(p)[at.cta] = splits.job(whole.rows, whole.pack);
+    NO_UNROLL for (u32 split = splits.first; split < splits.end; ++split) {
+      if (split > splits.first) describe();
+      splits.take(queue.next(), split, overlap().opens());
       queue.push();
     }
   }
