@@ -11,6 +11,8 @@ struct Tensors {
   const void* sinks;
   const float *k_scale, *v_scale;
   const bool* draft_mask;
+  const char *key_ranges, *attn_mask;
+  const u32* dropout_seed;
   ScoreModTensors score_mod;
   u16* out;
   float* lse;
@@ -72,6 +74,10 @@ struct Layout {
   int has_bounds;  // whether anything but causality hides keys
   int batch, max_q_len, capacity, pages, kv_heads, group_size, draft_width;
   Dtype sinks_dtype;
+  RowStrides key_ranges, attn_mask;  // in bytes, and 0 where broadcast; the ranges' third leads from `first` to `end`
+  int wide_key_ranges;
+  u32 dropout_threshold;
+  float dropout_scale;  // of the weights that are kept
 };
 
 struct Problem {

@@ -8,6 +8,7 @@ constexpr int FAR = 1 << 30;  // no length is greater
 struct Range {
   int first, end;
   INLINE int size() const { return end - first; }
+  INLINE Range operator&(Range other) const { return {max(first, other.first), min(end, other.end)}; }
 };
 
 // Packed q has two more sequences, -1 and `batch`, with no keys: the rows before the first offset and after the last.

@@ -1,6 +1,7 @@
 // Integer types, arithmetic and the order of kernels. NVRTC has no standard headers, and these kernels need none.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;

@@ -2,7 +2,11 @@
 #pragma once
 #include "ptx/basics.cuh"
 
-enum class Dtype { float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2 };
+enum class Dtype { float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2, boolean };
+
+__host__ __device__ constexpr int bytes_of(Dtype type) {
+  return type == Dtype::float64 ? 8 : type == Dtype::float32 ? 4 : type <= Dtype::bfloat16 ? 2 : 1;
+}
 
 template <Dtype TYPE> INLINE u32 pack_pair(float low, float high) {
   u32 pair;

@@ -14,7 +14,7 @@ pytest.importorskip("cuda.bindings", reason="CPU-only PyTorch comes without NVRT
 from support.plans import GPUS, meta, mla_call, paged_call, prefill_call
 
 from attn_ops._backends.cuda import compiler, problem, structs
-from attn_ops._backends.cuda.kernels import backward, combine, merge, write_cache
+from attn_ops._backends.cuda.kernels import backward, classify, combine, merge, write_cache
 from attn_ops._backends.cuda.plan import make_plan
 from attn_ops._problem import CacheWrite, Merge
 
@@ -109,6 +109,11 @@ def test_so_do_write_cache_and_merge(gpu):
         assert_compiles_cleanly(config, GPUS[gpu])
 
 
+@pytest.mark.parametrize("dtype", classify.MASK_DTYPES)
+def test_so_does_classify(dtype):
+    assert_compiles_cleanly(classify.ClassifyConfig(mask=dtype), GPUS["H100"])
+
+
 def test_python_and_cuda_agree_on_every_struct():
     attention = [
         launch.config
@@ -118,6 +123,7 @@ def test_python_and_cuda_agree_on_every_struct():
     prefill, combining, decode, _ = attention
     sources = {"Combine": combining, "Decode": decode, "Write": write_config(), "Merge": merge_config()}
     sources |= {"Mla": make_plan(mla_call(), GPUS["H100"]).launches[0].config}
+    sources |= dict.fromkeys(("Classify", "BlockStates"), classify.ClassifyConfig(mask=torch.bool))
     sources |= {"Backward": backward.make_config(prefill_call()), "": prefill}
     facts = {config: [] for config in sources.values()}
     for struct in structs.ALL:

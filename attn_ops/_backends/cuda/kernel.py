@@ -6,6 +6,10 @@ from typing import ClassVar, NamedTuple
 from attn_ops._backends.cuda.tensor_maps import TensorMap
 
 
+def _literal(value: object) -> str:
+    return str(value).lower().replace("torch.bool", "torch.boolean").replace("torch.", "Dtype::")
+
+
 @dataclass(frozen=True, kw_only=True)
 class KernelConfig:
     """All that a kernel is compiled with, as a pure function of a signature and a GPU. It holds no length.
@@ -23,8 +27,7 @@ class KernelConfig:
     def source(self) -> str:
         values = {f.name: getattr(self, f.name) for f in fields(self)} | {"shared_bytes": self.shared_bytes}
         constants = "".join(
-            f"  static constexpr auto {name.upper()} = {str(value).lower().replace('torch.', 'Dtype::')};\n"
-            for name, value in values.items()
+            f"  static constexpr auto {name.upper()} = {_literal(value)};\n" for name, value in values.items()
         )
         return f'#include "ptx/convert.cuh"\nstruct Config {{\n{constants}}};\n#include "{self.name}/{self.name}.cu"\n'
 

@@ -1,7 +1,7 @@
 """An attention call as the kernels receive it: the structs of csrc/common/problem.cuh."""
 
 from collections.abc import Callable
-from ctypes import c_int32, c_int64, c_uint32
+from ctypes import c_float, c_int32, c_int64, c_uint32
 from operator import attrgetter
 from struct import Struct
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from attn_ops._backends.cuda import score_mod
 from attn_ops._backends.cuda.layouts import key_layout, value_layout
 from attn_ops._backends.cuda.structs import Divisor, IndexLayout, divisor, head_stride, index_layout, struct
+from attn_ops._dropout import threshold
 from attn_ops._problem import Problem, key_strides
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -32,6 +33,9 @@ _INPUTS = (
     "k_scale",
     "v_scale",
     "draft_mask",
+    "key_ranges",
+    "attn_mask",
+    "dropout_seed",
     *score_mod.TENSORS,
 )
 TENSOR_FIELDS = (*_INPUTS, "out", "lse", "scratch")
@@ -47,6 +51,10 @@ Layout = struct(
     (score_mod.ScoreModLayout, "score_mod"),
     (Divisor, "page_size"),
     (c_int32, "has_bounds batch max_q_len capacity pages kv_heads group_size draft_width sinks_dtype"),
+    (RowStrides, "key_ranges attn_mask"),
+    (c_int32, "wide_key_ranges"),
+    (c_uint32, "dropout_threshold"),
+    (c_float, "dropout_scale"),
 )
 
 
@@ -57,8 +65,10 @@ def sequences_of(p: Problem) -> range:
 
 def tensor_packer(p: Problem) -> Callable[[Problem, int, int, int], bytes]:
     """For calls of this signature, with the addresses of out, lse and scratch. Absent inputs are left as zeros."""
-    pack = Struct("".join("8x" if getattr(p, name) is None else "Q" for name in _INPUTS) + "3Q").pack
-    present = attrgetter(*(name for name in _INPUTS if getattr(p, name) is not None))
+    names = [name for name in _INPUTS if getattr(p, name) is not None and name != "dropout_seed"]
+    names += ["dropout_seed"] * bool(p.dropout_p)  # which may be drawn only at the launch
+    pack = Struct("".join("Q" if name in names else "8x" for name in _INPUTS) + "3Q").pack
+    present = attrgetter(*sorted(names, key=_INPUTS.index))
     return lambda p, out, lse, scratch: pack(*map(Tensor.data_ptr, present(p)), out, lse, scratch)
 
 
@@ -103,4 +113,12 @@ def describe_layout(p: Problem) -> Any:
         layout.sinks_stride, layout.sinks_dtype = p.sinks.stride(0), DTYPES.index(p.sinks.dtype)
     if p.draft_mask is not None:
         layout.draft_mask, layout.draft_width = RowStrides(*p.token_strides(p.draft_mask)), p.draft_mask.shape[-1]
+    if (ranges := p.key_ranges) is not None:
+        layout.key_ranges = RowStrides(*(n * ranges.element_size() for n in p.token_strides(ranges)))
+        layout.wide_key_ranges = ranges.dtype == torch.int64
+    if p.attn_mask is not None:
+        mask = p.broadcast_mask
+        layout.attn_mask = RowStrides(*(mask.stride(d) * mask.element_size() * (mask.shape[d] > 1) for d in (0, 2, 1)))
+    if p.dropout_p:
+        layout.dropout_threshold, layout.dropout_scale = threshold(p.dropout_p), 1 / (1 - p.dropout_p)
     return layout

@@ -2,6 +2,7 @@
 #pragma once
 #include <algorithm>
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -27,5 +28,6 @@ extern struct ThreadIndex {
 } threadIdx;
 int lane_id(), __popcll(u64);
 u32 __ballot_sync(u32, bool);
+int __reduce_min_sync(u32, int), __reduce_max_sync(u32, int);
 i64 __shfl_sync(u32, i64, int), __shfl_xor_sync(u32, i64, int), sum_up_to_lane(i64);
 float tanh_fast(float), tanhf(float), fabsf(float), fmaf(float, float, float);

@@ -2,4 +2,4 @@
 #pragma once
 #include "ptx/basics.cuh"
 
-enum class Dtype { float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2 };
+enum class Dtype { float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2, boolean };
