@@ -267,6 +267,18 @@ def mark_static_address(t: Tensor) -> None:
         warnings.warn(str(error), stacklevel=2)
 
 
+# The SDPA drop-in leaves subclasses to PyTorch, but not the two that stand for plain tensors while it traces.
+PLAIN_TENSORS: tuple[type, ...] = (
+    Tensor,
+    torch.nn.Parameter,
+    _optional("torch._subclasses.fake_tensor:FakeTensor", Tensor),
+    _optional("torch._subclasses:functional_tensor.FunctionalTensor", Tensor),
+)
+
+# A public Library gives its kernels up only when it is collected.
+scoped_library = _needed("torch.library:_scoped_library", "compat.sdpa.activate")
+
+
 # Checks a value without waiting for the GPU. Compiled code calls it, and could not trace a look-up.
 _assert_async = _needed("torch:_assert_async", "checking an attention mask in a compiled or captured model")
 try:

@@ -6,6 +6,7 @@ from attn_ops.compat import (
     flash_attn_interface,
     flash_attn_triton,
     paged_attention,
+    sdpa,
     turbomind,
     vllm_flash_attn,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "flash_attn_triton",
     "install_as_flash_attn",
     "paged_attention",
+    "sdpa",
     "turbomind",
     "vllm_flash_attn",
 ]

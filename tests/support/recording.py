@@ -1,0 +1,20 @@
+"""Proof that the ops ran."""
+
+import pytest
+import torch
+
+from attn_ops._ops import run
+
+
+@pytest.fixture
+def problems(monkeypatch):
+    """The calls that reach a backend: from compiled code and other threads too, where a dispatch mode sees none."""
+    seen, new_results = [], run.new_results
+
+    def record(problem):
+        if not torch._subclasses.fake_tensor.is_fake(problem.q):
+            seen.append(problem)
+        return new_results(problem)
+
+    monkeypatch.setattr(run, "new_results", record)
+    return seen
