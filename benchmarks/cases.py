@@ -43,6 +43,8 @@ def variant(name: str, baseline: Case, **changes: Any) -> Case:
 
 PREFILL_4X4K = prefill("prefill/4x4k", 4 * [4 * K])
 DECODE_64X4K = decode("decode/64x4k", 64 * [4 * K])
+MLA_128_HEADS = mla("mla/h128-32x8k", 32 * [8 * K], heads=128)
+MLA_16_HEADS = mla("mla/h16-128x4k", 128 * [4 * K], heads=16)
 
 PREFILL = [
     prefill("prefill/1x512", [512]),
@@ -96,10 +98,10 @@ UNEVEN = [
 ]
 
 MLA = [
-    mla("mla/h128-32x8k", 32 * [8 * K], heads=128),
+    MLA_128_HEADS,
     mla("mla/h128-draft2-64x4k", 64 * [4 * K], heads=128, q_len=2),
     mla("mla/h64-ragged", log_uniform(48, 256, 32 * K, seed=4), heads=64),
-    mla("mla/h16-128x4k", 128 * [4 * K], heads=16),
+    MLA_16_HEADS,
     mla("mla/h16-1x32k", [32 * K], heads=16),
 ]
 
@@ -127,6 +129,8 @@ OPTION = [
     variant("option/8192-vs-1024-decode", decode("", K * [32]), q_lens=8 * K * (1,), k_lens=8 * K * (32,)),
     variant("option/pages-4x4k", PREFILL_4X4K, kind="mixed"),
     variant("option/pages-chunk2k-on-8k", Case("", "prefill", (2 * K,), (8 * K,)), kind="mixed"),
+    *(variant(f"option/mla-h{plain.heads}-fp8", plain, fp8=True) for plain in (MLA_16_HEADS, MLA_128_HEADS)),
+    *(variant(f"option/mla-h{plain.heads}-page1", plain, page_size=1) for plain in (MLA_16_HEADS, MLA_128_HEADS)),
 ]
 
 INVARIANT = [variant(case.name.replace("decode/", "invariant/"), case, batch_invariant=True) for case in DECODE]
@@ -162,6 +166,10 @@ SWEEP = [
     prefill("sweep/prefill/fp16", 4 * [2 * K], dtype=torch.float16),
     mixed("sweep/prefill/chunks-page64", [700, 333, 1000], [5000, 333, 2500], page_size=64),
     mixed("sweep/prefill/chunks-page256", 4 * [512], 4 * [4 * K], page_size=256),
+    mla("sweep/mla/h64-8x1k", 8 * [K], heads=64),
+    mla("sweep/mla/h128-1x1k", [K], heads=128),
+    mla("sweep/mla/h32-ragged-200", log_uniform(200, 8, 2 * K, seed=5), heads=32),
+    mla("sweep/mla/h64-draft3-ragged", log_uniform(24, 256, 16 * K, seed=5), heads=64, q_len=3),
 ]
 
 LENGTH = [prefill(f"length/{512 << step}", (64 >> step) * [512 << step]) for step in range(7)]  # 32k tokens each
