@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from attn_ops._problem import (
     Backward,
     CacheWrite,
     Call,
+    MaskBackward,
     Merge,
     Results,
     lse_dtype,
@@ -35,14 +37,14 @@ class Explanation:
         return "\n".join([f"backend: {self.backend}", *(f"  not {name}: {why}" for name, why in self.declined.items())])
 
 
-def _backward(*args: Any, **options: Any) -> Backward:
+def _backward(kind: type[Backward], *args: Any, **options: Any) -> Backward:
     """With stand-ins for the results, and for the seed that the forward pass would draw."""
     p = prefill_problem(*args, **options)
     CHECKS[p.kind](p)
     if p.dropout_p and p.dropout_seed is None:
         p = p.replace(dropout_seed=p.q.new_empty(1, dtype=torch.int64))
     out, lse = p.q.new_empty(()).expand(p.out_shape), p.q.new_empty((), dtype=lse_dtype(p.q.dtype))
-    return Backward(p, Results(out, None, out, lse.expand(p.out_shape[:-1])))
+    return kind(p, Results(out, None, out, lse.expand(p.out_shape[:-1])))
 
 
 def _paged_into(out: Tensor, *args: Any, **options: Any) -> Call:
@@ -52,7 +54,8 @@ def _paged_into(out: Tensor, *args: Any, **options: Any) -> Call:
 _CALLS: dict[str, Callable[..., Call]] = {
     **{name + suffix: lower for suffix in ("", "_with_lse") for name, lower in LOWERINGS.items()},
     "paged_into": _paged_into,
-    "prefill_backward": _backward,
+    "prefill_backward": partial(_backward, Backward),
+    "prefill_mask_backward": partial(_backward, MaskBackward),
     "write_cache": CacheWrite,
     "merge": Merge,
 }
@@ -61,12 +64,12 @@ _CALLS: dict[str, Callable[..., Call]] = {
 def explain(op: str, *args: Any, **options: Any) -> Explanation:
     """Say which backend `auto` would pick for a call, without running it: `explain("paged", q, k_cache, ...)`.
 
-    `op` is the name of any op, or "prefill_backward" with `prefill`'s arguments. It compiles the call's kernels, as
-    that is the only way to learn whether they build.
+    `op` is the name of any op, or "prefill_backward" or "prefill_mask_backward" with `prefill`'s arguments. It compiles
+    the call's kernels, as that is the only way to learn whether they build.
     """
     if op not in _CALLS:
         raise ValueError(f"op is {op!r}, but must be one of {', '.join(_CALLS)}")
-    check_arguments(op.removesuffix("_backward"), args, options)
+    check_arguments(op.removesuffix("_backward").removesuffix("_mask"), args, options)
     try:
         call = _CALLS[op](*args, **options)
     except TypeError as error:  # Python's words for a missing argument would name a private function

@@ -366,6 +366,15 @@ class Backward:
         return self.problem.is_empty
 
 
+class MaskBackward(Backward):
+    """The gradient of an additive `attn_mask` alone."""
+
+    kind = "mask_backward"
+
+    def signature(self) -> Hashable:
+        return (self.kind, super().signature())
+
+
 class Gradients(NamedTuple):
     q: Tensor  # these three are new and contiguous
     k: Tensor

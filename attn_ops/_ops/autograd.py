@@ -79,12 +79,17 @@ class _Prefill(torch.autograd.Function):
         values = [plain if t is None else t for t, plain in zip(tensors, ctx.plain, strict=True)]
         options = dict(zip(ctx.names, values[5:], strict=True))
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        *grads, grad_sinks = torch.ops.attn._prefill_backward(grad_out, grad_lse, out, lse, *values[:5], **options)
+        arguments = (grad_out, grad_lse, out, lse, *values[:5])
+        *grads, grad_sinks = torch.ops.attn._prefill_backward(*arguments, **options)
         named = {}
         for name in compress(ctx.names, ctx.needs_input_grad[7:]):
-            reason = f"attn::prefill has no gradient for {name}; detach them"
-            refuse = partial(torch.ops.attn._refuse_backward, grad_out, options[name], reason)
-            named[name] = grad_sinks if name == "sinks" else refuse()
+            if name == "sinks":
+                named[name] = grad_sinks
+            elif name == "attn_mask":
+                named[name] = torch.ops.attn._prefill_mask_backward(*arguments, **options)
+            else:
+                reason = f"attn::prefill has no gradient for {name}; detach them"
+                named[name] = torch.ops.attn._refuse_backward(grad_out, options[name], reason)
         return None, None, *grads, None, None, *map(named.get, ctx.names)
 
 
@@ -177,6 +182,7 @@ for _op in ("decode", "decode_with_lse", "paged", "paged_with_lse"):
     )
 for _op in ("prefill", "merge"):
     _register_without_gradient(f"_{_op}_backward", f"attn::{_op} has no second derivative")
+_register_without_gradient("_prefill_mask_backward", "attn::prefill has no second derivative")
 _register_paged_into()
 # No gradient flows into a cache, and only a graph that autograd has already been through holds the private ops.
 for _op in ("write_cache", "_write_cache_placed", "_paged_into_placed", "_dropout_seed"):

@@ -8,7 +8,7 @@ from torch import Tensor
 from attn_ops._ops import run
 from attn_ops._ops.checks import check_backward
 from attn_ops._ops.functional import register_kernels
-from attn_ops._problem import Backward, Results, prefill_problem
+from attn_ops._problem import Backward, MaskBackward, Results, prefill_problem
 
 
 def _sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
@@ -30,6 +30,15 @@ def _prefill_backward_fake(*args: Any, **options: Any) -> tuple[Tensor, ...]:
     return tuple(t.new_empty(t.shape) for t in (p.q, p.k, p.v, sinks))
 
 
+def _mask_backward(*args: Any, **options: Any) -> Tensor:
+    return run.differentiate_mask(MaskBackward(prefill_problem(*args[4:], **options), Results(*args[:4])))
+
+
+def _mask_backward_fake(*args: Any, **options: Any) -> Tensor:
+    check_backward(MaskBackward(prefill_problem(*args[4:], **options), Results(*args[:4])))
+    return options["attn_mask"].new_empty(options["attn_mask"].shape)
+
+
 def _merge_backward(
     grad_out: Tensor, grad_lse: Tensor, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
 ) -> tuple[Tensor, ...]:
@@ -48,4 +57,5 @@ def _merge_backward(
 
 
 register_kernels("_prefill_backward", _prefill_backward, _prefill_backward_fake)
+register_kernels("_prefill_mask_backward", _mask_backward, _mask_backward_fake)
 register_kernels("_merge_backward", _merge_backward, lambda *args: tuple(t.new_empty(t.shape) for t in args[2:]))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attn_ops._options import index_per_sequence, options_of
-from attn_ops._problem import Backward, CacheWrite, Merge, Problem, key_dim, lse_dtype
+from attn_ops._problem import Backward, CacheWrite, MaskBackward, Merge, Problem, key_dim, lse_dtype
 from attn_ops._require import (
     FLOAT_DTYPES,
     FP8_DTYPES,
@@ -142,6 +142,8 @@ def check_backward(call: Backward) -> None:
             need_shape(name, t, "the forward pass's", p.out_shape if is_out else p.out_shape[:-1])
     if p.dropout_p and p.dropout_seed is None:
         raise ValueError("dropout_seed is None, but must be the forward pass's seed")
+    if isinstance(call, MaskBackward) and (p.attn_mask is None or p.attn_mask.dtype == torch.bool):
+        raise ValueError("attn_mask is None or bool, but only an additive one has a gradient")
 
 
 def check_cache_write(w: CacheWrite) -> None:

@@ -46,6 +46,7 @@ _FORMULAS = {
     "paged_into": _formula(_forward, paged_problem, skipped=1),
     "_paged_into_placed": _formula(_forward, paged_problem, skipped=2),
     "_prefill_backward": _formula(_backward, prefill_problem, skipped=4),
+    "_prefill_mask_backward": _formula(_forward, prefill_problem, skipped=4),  # QK and dP, once more
 }
 
 

@@ -13,7 +13,7 @@ from attn_ops._ops.checks import check_attention, check_backward, check_cache_wr
 from attn_ops._ops.environment import reader
 from attn_ops._ops.values import check_attention_values, check_slots, values_are_checked
 from attn_ops._options import backend_name
-from attn_ops._problem import Backward, CacheWrite, Call, Gradients, Merge, Problem, lse_dtype
+from attn_ops._problem import Backward, CacheWrite, Call, Gradients, MaskBackward, Merge, Problem, lse_dtype
 
 MAX_BACKWARD_DIM = 256
 
@@ -46,6 +46,7 @@ def _check_runnable_backward(call: Backward) -> None:
 CHECKS: dict[str, Callable[[Any], None]] = {
     Problem.kind: check_attention,
     Backward.kind: _check_runnable_backward,
+    MaskBackward.kind: _check_runnable_backward,
     CacheWrite.kind: check_cache_write,
     Merge.kind: check_merge,
 }
@@ -79,6 +80,10 @@ def attend(p: Problem) -> tuple[Tensor, Tensor | None]:
 
 
 def differentiate(call: Backward) -> Gradients:
+    return _launch_for(call)(call.problem, call.results)
+
+
+def differentiate_mask(call: MaskBackward) -> Tensor:
     return _launch_for(call)(call.problem, call.results)
 
 

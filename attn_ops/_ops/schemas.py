@@ -50,10 +50,9 @@ define(
 )
 
 # The last result of `_prefill_backward` is the gradient of the sinks, and is empty without them.
-define(
-    f"_prefill_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {ARGUMENTS['prefill']}) "
-    "-> (Tensor, Tensor, Tensor, Tensor)"
-)
+_BACKWARD_ARGUMENTS = f"Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {ARGUMENTS['prefill']}"
+define(f"_prefill_backward({_BACKWARD_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)")
+define(f"_prefill_mask_backward({_BACKWARD_ARGUMENTS}) -> Tensor")
 define(
     "_merge_backward(Tensor grad_out, Tensor grad_lse, Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) "
     "-> (Tensor, Tensor, Tensor, Tensor)"

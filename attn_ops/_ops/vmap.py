@@ -32,28 +32,31 @@ def _loop(op: Callable, samples: int, dims: Dims, arguments: Arguments) -> list[
     return [torch.stack(parts) for parts in zip(*results, strict=True)]
 
 
-def _foldable_axes(sample: Arguments, dims: Dims) -> dict[str, int] | None:
+def _foldable_axes(sample: Arguments, dims: Dims, shaped_like: tuple[str, ...]) -> dict[str, int] | None:
     """For each tensor that widens, the axis that takes in the samples."""
     if any(name in OPTIONS and OPTIONS[name].is_used(x) and not OPTIONS[name].sharding for name, x in sample.items()):
         return None
     axes = {name: axes_of(name, t) for name, t in sample.items() if isinstance(t, Tensor)}
-    sums_over_sequences = "grad_out" in axes and "sinks" in axes
+    # What is mapped must widen, and so must each result, or it would be a sum over the samples.
+    widening = [name for name in axes if dims[name] is not None or name in shaped_like]
+    shared_mask = {} if "attn_mask" in widening else axes.get("attn_mask", {})  # it must not be copied for each sample
     # Sequences come first, as they usually fold without a copy.
-    for kind in ("heads",) if "cu_seqlens_q" in axes or sums_over_sequences else ("batch", "heads"):
-        if all(kind in axes[name] for name, dim in dims.items() if dim is not None):
+    for kind in ("heads",) if "cu_seqlens_q" in axes else ("batch", "heads"):
+        if kind not in shared_mask and all(kind in axes[name] for name in widening):
             return {name: own[kind] for name, own in axes.items() if kind in own}
     return None
 
 
-def _prefill_rule(op: Callable, sample: Arguments, samples: int, dims: Dims, arguments: Arguments) -> list[Tensor]:
-    """`sample` holds the arguments as the mapped function sees them."""
-    if (axes := _foldable_axes(sample, dims)) is None:
+def _prefill_rule(
+    shaped_like: tuple[str, ...], op: Callable, sample: Arguments, samples: int, dims: Dims, arguments: Arguments
+) -> list[Tensor]:
+    """Each result has the axes of an argument in `shaped_like`. `sample` is what the mapped function sees of those."""
+    if (axes := _foldable_axes(sample, dims, shaped_like)) is None:
         return _loop(op, samples, dims, arguments)
     folded = {
         name: _samples_first(arguments[name], dims[name], samples).movedim(0, axis).flatten(axis, axis + 1)
         for name, axis in axes.items()
     }
-    shaped_like = ("q", "k", "v", "sinks") if "grad_out" in sample else ("q", "q")
     return [
         t.unflatten(axes[name], (samples, sample[name].shape[axes[name]])).movedim(axes[name], 0)
         if name in axes
@@ -75,7 +78,15 @@ def _batched(name: str, rule: Callable, *args: Any, **options: Any) -> tuple[Ten
 
 def _prefill_with_lse(*args: Any, **options: Any) -> tuple[Tensor, ...]:
     check_attention(prefill_problem(*args, **options))  # so that an error gives the shapes of one sample
-    return _batched("prefill_with_lse", _prefill_rule, *args, **options)
+    return _batched("prefill_with_lse", partial(_prefill_rule, ("q", "q")), *args, **options)
+
+
+def _mask_rule(op: Callable, *rest: Any) -> list[Tensor]:
+    return _prefill_rule(("attn_mask",), lambda **arguments: [op(**arguments)], *rest)
+
+
+def _mask_backward(*args: Any, **options: Any) -> Tensor:
+    return _batched("_prefill_mask_backward", _mask_rule, *args, **options)[0]
 
 
 def _merge(*sides: Tensor) -> tuple[Tensor, ...]:
@@ -108,7 +119,8 @@ for _name, _kernel in {
     "prefill": lambda *args, **options: _prefill_with_lse(*args, **options)[0],
     "prefill_with_lse": _prefill_with_lse,
     "merge": _merge,
-    "_prefill_backward": partial(_batched, "_prefill_backward", _prefill_rule),
+    "_prefill_backward": partial(_batched, "_prefill_backward", partial(_prefill_rule, ("q", "k", "v", "sinks"))),
+    "_prefill_mask_backward": _mask_backward,
     "_merge_backward": partial(_batched, "_merge_backward", _merge_rule),
 }.items():
     LIBRARY.impl(_name, _kernel, "FuncTorchBatched")

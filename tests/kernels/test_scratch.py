@@ -1,25 +1,12 @@
 """In the default mode, scratch is small and does not depend on how many keys there are, or could be."""
 
-import gc
-
 import pytest
 import torch
-from support.backends import on_gpu_kernels
+from support.backends import extra_bytes, on_gpu_kernels
 
 import attn_ops
 
 HEADS, KV_HEADS, DIM, PAGE = 8, 2, 128, 16
-
-
-def extra_bytes(call):
-    """The most memory that the call holds at once, beyond its results. It must keep none."""
-    gc.collect()  # or else other tests' garbage might be freed during the call
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    results = call()
-    stats, returned = torch.cuda.memory_stats(), sum(t.nbytes for t in results)
-    assert stats["requested_bytes.all.current"] <= before + returned
-    return stats["requested_bytes.all.peak"] - before - returned
 
 
 def zeros(device, *shape):

@@ -62,8 +62,8 @@ def test_paged_into_fills_its_buffer_and_nothing_else(backend, device, variant, 
 @examples(gpu=6, cpu=3)
 @given(data=st.data())
 def test_split_keys_merge_to_the_whole(backend, device, variant, data):
-    call = Call(data.draw(cases(backend, variant, draft=False)), device)
-    case = call.case
+    case = replace(data.draw(cases(backend, variant, draft=False)), mask_lowest=False)  # which lse cannot weigh
+    call = Call(case, device)
     share = data.draw(st.sampled_from([0.5, 0.1, 0.9, 0, 1]))
     cuts = [int(share * length) for length in case.k_lens]
     starts, ends = case.seq_starts or [0] * call.batch, case.seq_ends or case.k_lens

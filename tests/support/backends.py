@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from support.layouts import ALIGNED_LAYOUTS, LAYOUTS
 
 HAS_GPU = torch.cuda.is_available()
+HALVES = (torch.float16, torch.bfloat16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 TUNED_HEAD_SIZES = ((64, 64), (128, 128), (80, 80), (256, 256), (96, 96), (192, 128), (112, 112), (192, 192))
@@ -27,13 +29,28 @@ class Takes(NamedTuple):
     any_packing: bool  # if not, x is 16 bytes, and transposed values need a page size that is a multiple of 8
     largest_float32_head: int = 576
     key_ranges: bool = True
+    dropout: bool = True
+    mask_dtypes: tuple[torch.dtype, ...] = (torch.bool, *HALVES, torch.float32, torch.float64)
+    any_mask_strides: bool = True  # if not, a mask's keys are contiguous
+
+    def takes_mask(self, case):
+        contiguous = "k" in case.mask_dims and case.mask_layout not in ("every_other", "reversed")
+        return case.mask_dtype in self.mask_dtypes and (self.any_mask_strides or contiguous)
 
 
-HALVES = (torch.float16, torch.bfloat16)
 TAKES = {
     "torch": Takes((*HALVES, torch.float32, torch.float64), TUNED_HEAD_SIZES + OTHER_HEAD_SIZES, LAYOUTS, True),
     "triton": Takes((*HALVES, torch.float32), TUNED_HEAD_SIZES + OTHER_HEAD_SIZES, LAYOUTS, True, 256),
-    "cuda": Takes(HALVES, TUNED_HEAD_SIZES, ALIGNED_LAYOUTS, False, key_ranges=False),
+    "cuda": Takes(
+        HALVES,
+        TUNED_HEAD_SIZES,
+        ALIGNED_LAYOUTS,
+        False,
+        key_ranges=False,
+        dropout=False,
+        mask_dtypes=(),
+        any_mask_strides=False,
+    ),
 }
 
 
@@ -74,6 +91,17 @@ def capture(step):
         return result
 
     return replay
+
+
+def extra_bytes(call):
+    """The most memory that the call holds at once, beyond its results. It must keep none."""
+    gc.collect()  # or else other tests' garbage might be freed during the call
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    results = call()
+    stats, returned = torch.cuda.memory_stats(), sum(t.nbytes for t in tree_leaves(results))
+    assert stats["requested_bytes.all.current"] <= before + returned
+    return stats["requested_bytes.all.peak"] - before - returned
 
 
 def run_python(code, *arguments, **environment):

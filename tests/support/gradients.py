@@ -19,21 +19,27 @@ with_dropout = pytest.mark.parametrize("backend", ["torch", pytest.param("triton
 class Training(Call):
     """Every row that sees no key holds NaN, in q and in the gradient of out."""
 
-    def __init__(self, case, device, dropout_p=0.0, through_lse=True, oracle_device=None):
+    def __init__(self, case, device, dropout_p=0.0, through_lse=True, oracle_device=None, to_mask=True):
         super().__init__(case, device, oracle_device)
         self.dropout_p, self.through_lse = dropout_p, through_lse
         self.grad_out = self._normal(self.tokens, case.heads, case.head_sizes[1]).to(case.dtype)
         self.grad_lse = self._normal(self.tokens, case.heads) * through_lse
         self.blind = torch.ones(self.tokens, dtype=torch.bool)
+        self.largest_bias = 0
         for b in range(self.batch):
-            self.blind[self.rows(b)] = ~oracle.visible(case.q_lens[b], case.k_lens[b], **self._mask(b)).any(-1)
+            seen = oracle.visible(case.q_lens[b], case.k_lens[b], **self._mask(b))
+            if case.attn_mask and seen.numel():
+                self.largest_bias = max(self.largest_bias, _largest(self.largest_biases(b, seen).nan_to_num(0, 0)))
+                seen = seen & self.bias(b).isfinite().any(0)
+            self.blind[self.rows(b)] = ~seen.any(-1)
         self.q[self.blind] = self.grad_out[self.blind] = torch.nan
         if not case.sinks:
             self.grad_lse[self.blind] = torch.nan
         self.arguments |= self._query_arguments()
         if dropout_p:
             self.arguments |= {"dropout_p": dropout_p, "dropout_seed": torch.tensor([SEED]).to(device)}
-        self.names = ("q", "k", "v", "sinks") if case.sinks else ("q", "k", "v")
+        to_mask &= case.attn_mask is not None and case.mask_dtype != torch.bool
+        self.names = ("q", "k", "v", *["sinks"] * bool(case.sinks), *["attn_mask"] * to_mask)
         self.given = [t.unflatten(0, self.leading_shape).to(device) for t in (self.grad_out, self.grad_lse)]
 
     def _mask(self, b):
@@ -59,6 +65,9 @@ class Training(Call):
         case = self.case
         q, k, v = (t.nan_to_num(0).to(self.oracle_device, dtype).requires_grad_() for t in (self.q, self.k, self.v))
         sinks = self.sinks.to(q.device, torch.float64, copy=True).requires_grad_() if case.sinks else None
+        mask = self.arguments["attn_mask"].to("cpu", copy=True).contiguous() if case.attn_mask else None
+        if "attn_mask" in self.names:
+            mask = mask.double().requires_grad_()
         grad_out, grad_lse = (t.nan_to_num(0).to(q.device, torch.float64) for t in (self.grad_out, self.grad_lse))
         out = torch.zeros_like(grad_out)
         lse = torch.zeros_like(grad_lse) + (sinks if case.sinks else 0)
@@ -68,9 +77,9 @@ class Training(Call):
                 options = {"scale": case.scale, "softcap": case.softcap, "sinks": sinks, **self._mask(b)}
                 options["slopes"] = self.slopes[b] if case.alibi == "batch" else self.slopes
                 options["dropout"] = self._dropout(b) if self.dropout_p else None
-                options["bias"] = self.bias(b)
+                options["bias"] = self.bias(b, mask)
                 out[rows], lse[rows] = oracle.attend(q[rows], k[keys], v[keys], dtype=dtype, **options)
-        leaves = [q, k, v, sinks][: len(self.names)]
+        leaves = [{"q": q, "k": k, "v": v, "sinks": sinks, "attn_mask": mask}[name] for name in self.names]
         loss = (out * grad_out).sum() + (lse.nan_to_num(0, 0, 0) * grad_lse).sum() + 0 * q.sum()
         return [t.detach().double().cpu() for t in (out, *torch.autograd.grad(loss, leaves, materialize_grads=True))]
 
@@ -83,16 +92,19 @@ class Training(Call):
         scale = case.head_sizes[0] ** -0.5 if case.scale is None else abs(case.scale)
         # Weights come from scores and an lse that are kept in float32 or wider.
         farthest = max((abs(self.position(b)) + case.q_lens[b] + case.k_lens[b] for b in range(self.batch)), default=0)
-        units = scale * q * k + case.softcap + (_largest(self.slopes) * farthest if case.alibi else 0)
+        units = (
+            scale * q * k + case.softcap + self.largest_bias + (_largest(self.slopes) * farthest if case.alibi else 0)
+        )
         ulp = torch.finfo(case.dtype).eps + torch.finfo(torch.promote_types(case.dtype, torch.float32)).eps * units
         # A score's gradient is a difference of two products with grad_out. It may cancel, and their rounding does not.
         product = grad_out * v / case.head_sizes[1] ** 0.5 / (1 - self.dropout_p)
         term = product * scale / case.head_sizes[0] ** 0.5
-        sizes = [0, term * k, term * q, 0, product]
-        ulps = [ulp] * 4 + [ulp + torch.finfo(case.sinks or case.dtype).eps]
+        sizes = {"out": 0, "q": term * k, "k": term * q, "v": 0, "sinks": product, "attn_mask": product}
+        ulps = dict.fromkeys(sizes, ulp)
+        ulps |= {name: ulp + torch.finfo(self.arguments[name].dtype).eps for name in self.names[3:]}
         return [
-            (true, 3 * _largest(rough - true) + ULPS * unit * max(_largest(true), size))
-            for true, rough, size, unit in zip(truth, plain, sizes, ulps, strict=False)
+            (true, 3 * _largest(rough - true) + ULPS * ulps[name] * max(_largest(true), sizes[name]))
+            for name, true, rough in zip(("out", *self.names), truth, plain, strict=True)
         ]
 
     def assert_gradients_right(self, results):
@@ -107,7 +119,7 @@ class Training(Call):
                 got, true = got.flatten(0, -3), true[live]
                 assert not got.index_fill(0, self.slots[live], 0).any(), f"dead keys need zeros in {note}"
                 got = got[self.slots[live]]
-            elif name != "sinks":
+            elif name in ("out", "q"):
                 got = got.flatten(0, -3)
                 assert not got[self.blind].any(), f"rows that see no key need zeros in {note}"
             assert got.isfinite().all(), f"NaN or infinity in {note}"

@@ -25,9 +25,10 @@ VARIANTS = range(28 if HAS_GPU else 14)
 _OPS = ("paged", "prefill", "paged", "decode", "prefill")
 
 _BUILD_CAUSES = {"dtype", "head_sizes", "fp8", "k_layout", "v_layout", "softcap", "alibi", "draft"}
+_BUILD_CAUSES |= {"key_ranges", "attn_mask", "mask_dtype"}
 _SETTLED = {
     "torch": set(),
-    "triton": _BUILD_CAUSES | {"q_layout", "x", "page_kind", "batch_invariant", "key_ranges"} if HAS_GPU else set(),
+    "triton": _BUILD_CAUSES | {"q_layout", "x", "page_kind", "batch_invariant"} if HAS_GPU else set(),
     "cuda": _BUILD_CAUSES | {"page_kind", "batch_invariant"},
 }
 
@@ -153,6 +154,23 @@ def _scores(choose, op, head_size, draft_allowed):
     return options | {"causal": causal, "alibi": choose.option("alibi", ["heads", "batch"])}
 
 
+def _mask(choose):
+    takes = TAKES[choose.backend]
+    if not takes.mask_dtypes or not choose.option("attn_mask", [True], odds=1):
+        return {}
+    dims = "".join(dim for dim in "bhq" if choose.one("varies", [True, False]))
+    layouts = ["contiguous", "contiguous", "head_major", "wide_rows", "from_element_1", "odd_rows"]
+    return {
+        "q_form": "dense",
+        "attn_mask": choose.one("pattern", ["random", "blocks", "padding"]),
+        "mask_dtype": choose.one("mask_dtype", [torch.bool, *takes.mask_dtypes]),
+        "mask_dims": dims + choose.one("keys", ["k"] * 5 + [""] * takes.any_mask_strides),
+        "mask_form": choose.one("mask_form", ["ones", "dropped", "expanded"]),
+        "mask_layout": choose.one("mask_layout", layouts + ["every_other", "reversed"] * takes.any_mask_strides),
+        "mask_lowest": choose.option("mask_lowest", [True], False),
+    }
+
+
 def _lengths(choose, op, q_form, chosen):
     sizes = _GPU_SIZES if HAS_GPU else _CPU_SIZES
     size = choose.one("size", list(sizes))
@@ -210,6 +228,7 @@ def cases(draw, backend, variant, *, draft=True, fp8=True):
         **_heads(choose, head_sizes),
         **_storage(choose, op, head_sizes[0], fp8),
         **_scores(choose, op, head_sizes[0], draft),
+        **(_mask(choose) if op == "prefill" else {}),
     }
     q_lens, k_lens = _lengths(choose, op, chosen["q_form"], chosen)
     if chosen["q_form"] == "packed":

@@ -53,8 +53,8 @@ EDGES = {
 @given(data=st.data())
 def test_gradients_match_the_oracle(backend, device, variant, data):
     case = data.draw(cases(backend, variant))
-    # Dropout causes a build, so the variant settles it. The cuda backend has none.
-    dropout_p = data.draw(st.sampled_from([0.1, 0.5, 0.9])) if variant % 2 and backend != "cuda" else 0.0
+    # Dropout causes a build, so the variant settles it.
+    dropout_p = data.draw(st.sampled_from([0.1, 0.5, 0.9])) if variant % 2 and TAKES[backend].dropout else 0.0
     Training(case, device, dropout_p, through_lse=data.draw(st.booleans())).check(backend)
 
 

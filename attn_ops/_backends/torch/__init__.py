@@ -2,7 +2,7 @@
 
 from attn_ops._backends.support import Support
 from attn_ops._backends.torch.attention import attend
-from attn_ops._backends.torch.backward import differentiate
+from attn_ops._backends.torch.backward import differentiate, differentiate_mask
 from attn_ops._backends.torch.rowwise import merge, write_cache
 from attn_ops._backends.torch.score_mod import SCORE_MODS
 
@@ -13,6 +13,7 @@ _TRAINABLE = {"scale", "sinks", "dropout_p", "dropout_seed", "batch_invariant", 
 KERNELS = {
     "attention": Support({*_TRAINABLE, *_FP8, "draft_mask"}, lambda p: attend),
     "backward": Support(_TRAINABLE, lambda call: differentiate),
+    "mask_backward": Support(_TRAINABLE, lambda call: differentiate_mask),
     "write_cache": Support(_FP8, lambda w: write_cache),
     "merge": Support(set(), lambda m: merge),
 }

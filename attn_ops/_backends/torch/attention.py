@@ -109,10 +109,15 @@ def _dropout(p: Problem, seq: Sequence, queries: Tensor, keys: Tensor) -> Tensor
     return mask.to(lse_dtype(p.q.dtype)).div_(1 - p.dropout_p)
 
 
+def mask_part(t: Tensor, seq: Sequence, chunk: Chunk) -> Tensor:
+    """The chunk's `[H, tokens, reach]` of a 4-D mask or its gradient. Dimensions of size 1 stay so."""
+    wanted = (slice(seq.number, seq.number + 1), slice(None), chunk.tokens, slice(chunk.reach.start, chunk.reach.stop))
+    return t[tuple(part if size > 1 else slice(None) for part, size in zip(wanted, t.shape, strict=True))][0]
+
+
 def _apply_mask(p: Problem, seq: Sequence, chunk: Chunk, scores: Tensor) -> Tensor:
     """Adds an additive `attn_mask` to the scores, and returns what a mask of either kind hides."""
-    mask = p.broadcast_mask.expand(p.batch, -1, p.max_q_len, p.capacity)
-    mask = mask[seq.number, :, chunk.tokens, chunk.reach.start : chunk.reach.stop]
+    mask = mask_part(p.broadcast_mask, seq, chunk)
     mask = mask.unflatten(0, (min(len(mask), p.kv_heads), -1))
     if mask.dtype == torch.bool:
         return ~mask

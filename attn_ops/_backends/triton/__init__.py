@@ -1,15 +1,16 @@
 """The Triton backend: the whole contract, on any GPU that Triton supports.
 
 On the host, `configs` picks tile shapes, `arguments` flattens a problem, `launches` decides which kernels run and
-`runtime` builds and starts them. The kernels are in `balance`, `forward`, `combine`, `backward`, `write_cache` and
-`merge`. They share `scheduler` (the division of work), `sequences`, `mask`, `paged_kv`, `score_mod`, `softmax` and
-`results`.
+`runtime` builds and starts them. The kernels are in `classify`, `balance`, `forward`, `combine`, `backward`,
+`write_cache` and `merge`. They share `scheduler` (the division of work), `sequences`, `mask`, `attn_mask`, `walk`,
+`paged_kv`, `score_mod`, `softmax` and `results`.
 """
 
 import torch
 
 from attn_ops._backends.support import Support
 from attn_ops._backends.triton.backward.launches import prepare_backward
+from attn_ops._backends.triton.backward.mask import prepare_mask_backward
 from attn_ops._backends.triton.configs import before_ampere
 from attn_ops._backends.triton.launches import prepare
 from attn_ops._backends.triton.merge import prepare_merge
@@ -19,7 +20,7 @@ from attn_ops._backends.triton.write_cache import prepare_write
 from attn_ops._problem import Backward, Call, Problem
 
 _FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
-_MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions", "key_ranges"}
+_MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions", "key_ranges", "attn_mask"}
 _TRAINABLE = {"scale", "sinks", "dropout_p", "dropout_seed", "batch_invariant", *_MASKS, *SCORE_MODS}
 
 
@@ -54,6 +55,7 @@ def _decline_backward(call: Backward) -> str | None:
 KERNELS = {
     "attention": Support({*_TRAINABLE, *_FP8, "draft_mask"}, prepare, _decline_attention),
     "backward": Support(_TRAINABLE, lambda call: prepare_backward(call.problem), _decline_backward),
+    "mask_backward": Support(_TRAINABLE, lambda call: prepare_mask_backward(call.problem), _decline_backward),
     "write_cache": Support(_FP8, prepare_write, _decline),
     "merge": Support(set(), prepare_merge, _decline),
 }

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from attn_ops._backends.gpu import ceil_div
+from attn_ops._backends.triton.attn_mask import MaskLayout, mask_layout
+from attn_ops._backends.triton.classify import CellLayout, cell_layout
 from attn_ops._backends.triton.runtime import Long, address
 from attn_ops._backends.triton.score_mod import ScoreAddresses, ScoreArguments, score_addresses, score_arguments
 from attn_ops._dropout import threshold
@@ -31,18 +33,21 @@ class Addresses(NamedTuple):
     v_scale: Long
     draft_mask: Long
     key_ranges: Long
+    attn_mask: Long
     dropout_seed: Long
     mods: ScoreAddresses
     out: Long
     lse: Long
     scratch: Long
+    cells: Long
 
 
 _inputs_of = attrgetter(*Addresses._fields[: Addresses._fields.index("mods")])
 
 
-def addresses(p: Problem, out: Tensor, lse: Tensor | None, scratch: Tensor | None) -> Addresses:
-    return Addresses._make((*map(address, _inputs_of(p)), score_addresses(p), *map(address, (out, lse, scratch))))
+def addresses(p: Problem, out: Tensor, lse: Tensor | None, scratch: Tensor | None, cells: Tensor | None) -> Addresses:
+    others = map(address, (out, lse, scratch, cells))
+    return Addresses._make((*map(address, _inputs_of(p)), score_addresses(p), *others))
 
 
 class RowStrides(NamedTuple):
@@ -117,6 +122,8 @@ class Call(NamedTuple):
     seq_ends: IndexStrides
     q_positions: IndexStrides
     key_ranges: RangeStrides
+    mask: MaskLayout
+    cells: CellLayout
     table_sequence: Long  # the rest are strides; the table's are in words
     table_entry: Long
     draft_sequence: Long
@@ -158,6 +165,11 @@ def converts_sinks(p: Problem) -> bool:
     return p.sinks is not None and p.sinks.dtype not in (torch.float32, p.q.dtype)
 
 
+def with_float32_sinks(p: Problem) -> Problem:
+    assert p.sinks is not None
+    return p.replace(sinks=p.sinks.to(torch.float32, memory_format=torch.contiguous_format))
+
+
 def describe_call(p: Problem) -> Call:
     out = torch.empty(p.out_shape, device="meta") if p.out is None else p.out
     draft = (0, 0, 0) if p.draft_mask is None else p.token_strides(p.draft_mask)
@@ -184,6 +196,8 @@ def describe_call(p: Problem) -> Call:
         "k": CacheStrides._make(key_strides(p.k)),
         "v": CacheStrides._make(key_strides(p.v)),
         "key_ranges": _range_strides(p),
+        "mask": mask_layout(p),
+        "cells": cell_layout(p),
         "table_sequence": _index_strides(p.block_table, 0).entry,
         "table_entry": _index_strides(p.block_table, 1).entry,
         "draft_sequence": draft[0],

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from attn_ops._backends.gpu import Gpu
-from attn_ops._backends.triton.runtime import DTYPES, HOPPER, INTERPRETED, KernelConfig
+from attn_ops._backends.triton.attn_mask import MaskFormat, mask_format
+from attn_ops._backends.triton.runtime import DTYPES, HOPPER, INTERPRETED, KernelConfig, vector_along
 from attn_ops._backends.triton.score_mod import ScoreFlags, score_flags
 from attn_ops._problem import Problem
 from attn_ops._require import FP8_DTYPES
@@ -60,6 +61,7 @@ class Config(ResultConfig):
     operand: Any  # the dtype of matrix products
     precision: str
     mods: ScoreFlags
+    mask: MaskFormat
     draft: bool
     key_ranges: bool
     dropout: bool
@@ -74,14 +76,6 @@ def _key_widths(dim: int) -> tuple[int, int]:
     """192 and 576 would waste much of the next power of two, so their last 64 elements are a product of their own."""
     width = padded(dim, 64)
     return (width // 2, 64) if 128 < dim <= width // 2 + 64 else (width, 0)
-
-
-def vector_along(t: Tensor, axis: int) -> int:
-    """Elements in 16 bytes, if every 16 bytes along the axis are contiguous and aligned; otherwise 1."""
-    vector, axis = 16 // t.element_size(), axis % t.ndim
-    others = (stride for i, stride in enumerate(t.stride()) if i != axis and t.shape[i] > 1)
-    lined_up = t.stride(axis) == 1 and not any(n % vector for n in (t.shape[axis], *others))
-    return vector if lined_up and t.data_ptr() % 16 == 0 else 1
 
 
 def _access(keys: Tensor) -> Access:
@@ -175,6 +169,7 @@ def choose_config(p: Problem, gpu: Gpu, tile: int) -> Config:
         operand=tl.float32 if INTERPRETED and p.q.dtype == torch.bfloat16 else DTYPES[p.q.dtype],  # NumPy has no bf16
         precision="tf32" if tf32 and gpu.capability >= (8, 0) else "ieee",
         mods=score_flags(p),
+        mask=mask_format(p),
         draft=p.draft_mask is not None,
         key_ranges=p.key_ranges is not None,
         dropout=p.dropout_p > 0,

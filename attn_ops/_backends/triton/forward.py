@@ -10,7 +10,7 @@ from attn_ops._backends.triton.arguments import Addresses, Call
 from attn_ops._backends.triton.balance import has_split_places, read_table_row, split_at
 from attn_ops._backends.triton.combine import clear_header, store_header, store_partial
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
-from attn_ops._backends.triton.mask import Tile, block_span, hides_any, live_blocks, read_tile, sees
+from attn_ops._backends.triton.mask import Tile, block_span, hides_any, live_blocks, mask_block, read_tile, sees
 from attn_ops._backends.triton.paged_kv import head_offsets, load_block, read_pages, read_scale
 from attn_ops._backends.triton.results import row_pointers, store_result
 from attn_ops._backends.triton.runtime import LOG2_E, kernel, pdl_wait
@@ -28,6 +28,7 @@ from attn_ops._backends.triton.scheduler import (
 from attn_ops._backends.triton.score_mod import anchor_rows, modify, read_head_terms, score_factor
 from attn_ops._backends.triton.sequences import Sequence, read_sequence
 from attn_ops._backends.triton.softmax import Partial, online_softmax
+from attn_ops._backends.triton.walk import stretches, take_step, walk_blocks
 
 
 @triton.jit
@@ -83,27 +84,38 @@ def _accumulate(
     row_max = tl.full((config.tile,), float("-inf"), tl.float32)
     row_sum = tl.full((config.tile,), 0, tl.float32)
     out = tl.full((config.tile, config.v_width), 0, tl.float32)
-    for start in range(first_block * config.block, (first_block + blocks) * config.block, config.block):
-        k = load_block(at.k, k_head, k_dims < k_dim, call.k, call, pages, start, first, end, k_access, config)
-        products = tl.dot(q, tl.trans(k), input_precision=config.precision)
-        if config.k_tail > 0:
-            tail = load_block(at.k, k_tail, tail_dims < k_dim, call.k, call, pages, start, first, end, k_access, config)
-            products = tl.dot(q_tail, tl.trans(tail), products, input_precision=config.precision)
-        distance = (start - anchor).to(tl.float32)[:, None] + tl.arange(0, config.block).to(tl.float32)[None, :]
-        scores = modify(products, scale, distance, heads, call.mods, config)[0]
-        # The rare scale that is not positive takes the mask's detour.
-        if hides_any(tile, start, config) | (sign != 1):
-            scores = tl.where(sees(tile, start, config), scores * sign, float("-inf"))
+    for stretch in range(stretches(blocks, config)):
+        walk = walk_blocks(at, call, sequence, kv_head, tile.first_row, first_block, blocks, stretch, config)
+        unvisited = walk.seen
+        for step in range(walk.first * config.block, (walk.first + walk.count) * config.block, config.block):
+            start = step
+            if config.mods.attn_mask:
+                block, mixed, unvisited = take_step(walk, unvisited)
+                start = block * config.block
+            k = load_block(at.k, k_head, k_dims < k_dim, call.k, call, pages, start, first, end, k_access, config)
+            products = tl.dot(q, tl.trans(k), input_precision=config.precision)
+            if config.k_tail > 0:
+                tail = load_block(
+                    at.k, k_tail, tail_dims < k_dim, call.k, call, pages, start, first, end, k_access, config
+                )
+                products = tl.dot(q_tail, tl.trans(tail), products, input_precision=config.precision)
+            distance = (start - anchor).to(tl.float32)[:, None] + tl.arange(0, config.block).to(tl.float32)[None, :]
+            scores = modify(products, scale, distance, heads, call.mods, config)[0]
+            if config.mods.attn_mask:
+                scores = mask_block(at, call, sequence, tile, scores, start, mixed, config)
+            # The rare scale that is not positive takes the mask's detour.
+            if hides_any(tile, start, config) | (sign != 1):
+                scores = tl.where(sees(tile, start, config), scores * sign, float("-inf"))
 
-        weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, unit2, gain)
-        if config.dropout:
-            column_hashes = absorb(column_state, start + tl.arange(0, config.block))
-            weights = tl.where(kept(call, row_hashes, column_hashes), weights, 0.0)
+            weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, unit2, gain)
+            if config.dropout:
+                column_hashes = absorb(column_state, start + tl.arange(0, config.block))
+                weights = tl.where(kept(call, row_hashes, column_hashes), weights, 0.0)
 
-        v = load_block(at.v, v_head, v_dims < v_dim, call.v, call, pages, start, first, end, v_access, config)
-        out = tl.dot(weights.to(config.operand), v, out * rescale[:, None], input_precision=config.precision)
-        # Read an iteration ahead: a table read in the same one would take half of the pipeline's stages.
-        pages = read_pages(at, call, sequence, start + config.block, config)
+            v = load_block(at.v, v_head, v_dims < v_dim, call.v, call, pages, start, first, end, v_access, config)
+            out = tl.dot(weights.to(config.operand), v, out * rescale[:, None], input_precision=config.precision)
+            # Read an iteration ahead: a table read in the same one would take half of the pipeline's stages.
+            pages = read_pages(at, call, sequence, start + config.block, config)
 
     out, row_sum = out * 0.5**gain, row_sum * 0.5**gain
     if config.fp8 != "":
@@ -120,7 +132,6 @@ def _attend_split(
     schedule: Schedule,
     sequence: Sequence,
     tile: Tile,
-    first_row: tl.tensor,
     first_block: tl.tensor,
     blocks: tl.tensor,
     split: Split,
@@ -129,9 +140,10 @@ def _attend_split(
     """Stores the tile's result if this is its only split, and otherwise leaves a partial in the scratch."""
     first = tl.maximum(tile.first, first_block * config.block)
     end = tl.minimum(tile.end, (first_block + blocks) * config.block)
-    rows = tl.minimum(sequence.q_len * call.group_size - first_row, config.tile)
+    rows = tl.minimum(sequence.q_len * call.group_size - tile.first_row, config.tile)
     if (split.splits > 1) & (split.number < split.headers):
-        store_header(at, call, schedule, split, sequence.number, sequence.q_start * call.group_size + first_row, rows)
+        first_row = sequence.q_start * call.group_size + tile.first_row
+        store_header(at, call, schedule, split, sequence.number, first_row, rows)
     partial = _accumulate(at, call, sequence, tile, split.kv_head, first, end, config)
 
     real = tl.arange(0, config.tile) < rows
@@ -176,12 +188,11 @@ def attend_tiles(at: Addresses, call: Call, schedule: Schedule, config: tl.const
             return
         split = Split(place, kv_head, number, splits, place, tl.full((), 1, tl.int32))
 
-    first_row = index * config.tile
-    tile = read_tile(at, call, sequence, kv_head, first_row, config)
+    tile = read_tile(at, call, sequence, kv_head, index * config.tile, config)
     first_block, blocks = block_span(tile.first, tile.end, config)
     size = (blocks + split.splits - 1) // split.splits
     first_block += split.number * size
-    _attend_split(at, call, schedule, sequence, tile, first_row, first_block, size, split, config)
+    _attend_split(at, call, schedule, sequence, tile, first_block, size, split, config)
 
 
 @kernel
@@ -203,10 +214,9 @@ def attend_stream_k(at: Addresses, call: Call, schedule: Schedule, config: tl.co
                 first, last = tile_start // size, (tile_start + each - 1) // size
                 # The range with the last split may need its header for a later tile.
                 split = Split(first, kv_head, place - first, last - first + 1, place, last - first)
-                first_row = index * config.tile
-                tile = read_tile(at, call, sequence, kv_head, first_row, config)
+                tile = read_tile(at, call, sequence, kv_head, index * config.tile, config)
                 block, blocks = stream_blocks(sequence, tile, point - tile_start, split_stop - tile_start, each, config)
-                _attend_split(at, call, schedule, sequence, tile, first_row, block, blocks, split, config)
+                _attend_split(at, call, schedule, sequence, tile, block, blocks, split, config)
             point = split_stop
             if point == before + cost:
                 entry, before = entry + 1, point

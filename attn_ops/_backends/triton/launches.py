@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from attn_ops._backends.gpu import Gpu, ceil_div
-from attn_ops._backends.triton.arguments import addresses, converts_sinks, describe_call
+from attn_ops._backends.triton.arguments import addresses, converts_sinks, describe_call, with_float32_sinks
 from attn_ops._backends.triton.balance import BalanceConfig, assign_splits
+from attn_ops._backends.triton.classify import prepare_classify
 from attn_ops._backends.triton.combine import combine, scratch_words
 from attn_ops._backends.triton.configs import LARGE_TILE, MEDIUM_TILE, SMALL_TILE, Config, choose_config, combine_config
 from attn_ops._backends.triton.forward import attend_stream_k, attend_tiles
@@ -149,15 +150,16 @@ def plan(p: Problem, gpu: Gpu) -> list[KernelLaunch]:
 
 def prepare(p: Problem) -> Launch:
     device, call, convert_sinks = p.q.device, describe_call(p), converts_sinks(p)
-    launches = plan(p, device_gpu(device))
+    launches, classify = plan(p, device_gpu(device)), prepare_classify(p)
     starts = [(load(each.kernel, each.config, device), each.programs, each.schedule) for each in launches]
     words = max(each.scratch_words for each in launches)  # kernels run one after another, so they share it
 
     def launch(p: Problem, out: Tensor, lse: Tensor | None) -> None:
-        if convert_sinks and p.sinks is not None:
-            p = p.replace(sinks=p.sinks.to(torch.float32, memory_format=torch.contiguous_format))
+        if convert_sinks:
+            p = with_float32_sinks(p)
         scratch = torch.empty(words, dtype=torch.float32, device=device) if words else None
-        at = addresses(p, out, lse, scratch)
+        cells = classify(p)
+        at = addresses(p, out, lse, scratch, cells)
         for start, programs, schedule in starts:
             start(programs, at, call, schedule)
 

@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 
 from attn_ops._backends.triton.arguments import Addresses, Call
+from attn_ops._backends.triton.attn_mask import apply_mask, entry_pointers
 from attn_ops._backends.triton.runtime import pointer
 from attn_ops._backends.triton.sequences import Sequence, divide, read_key_range
 
 
 class Tile(NamedTuple):
+    first_row: tl.tensor
     token: tl.tensor  # [tile], within the sequence; padding rows repeat the last real one
     head: tl.tensor  # [tile]
     row_first: tl.tensor  # [tile]: a row sees no key outside [row_first, row_end)
@@ -101,7 +103,7 @@ def read_tile(
         first = tl.maximum(first, tl.min(tl.where(sighted, row_first, sequence.k_len)))
         end = tl.minimum(end, tl.max(tl.where(sighted, row_end, 0)))
         clear_first, clear_end = tl.max(row_first), tl.minimum(clear_end, tl.min(row_end))
-    return Tile(token, head, row_first, row_end, first, end, clear_first, clear_end, draft_start, draft_bits)
+    return Tile(first_row, token, head, row_first, row_end, first, end, clear_first, clear_end, draft_start, draft_bits)
 
 
 @triton.jit
@@ -149,6 +151,24 @@ def sees(tile: Tile, start: tl.tensor, config: tl.constexpr) -> tl.tensor:
     else:
         visible = _within(tile.row_first, tile.row_end, start, config.block)
     return visible
+
+
+@triton.jit
+def mask_block(
+    at: Addresses,
+    call: Call,
+    sequence: Sequence,
+    tile: Tile,
+    scores: tl.tensor,
+    start: tl.tensor,
+    mixed: tl.tensor,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """Applies `attn_mask` to the true scores of the block from `start`."""
+    keys = (start + tl.arange(0, config.block))[None, :]
+    head, token = tile.head[:, None], tile.token[:, None]
+    entries = entry_pointers(at.attn_mask, call.mask, sequence.number, head, token, keys, config)
+    return apply_mask(scores, entries, keys < call.capacity // config.mask.vector * config.mask.vector, mixed, config)
 
 
 @triton.jit

@@ -34,6 +34,15 @@ def lse_index(at: Addresses, call: Call, sequence: tl.tensor, token: tl.tensor, 
 
 
 @triton.jit
+def read_sinks(at: Addresses, call: Call, head: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """-inf if there are none."""
+    entry = head.to(tl.int64) * call.sink_head
+    narrow = (at.sinks != 0) & (call.sinks_are_float32 == 0)
+    sink = tl.load(pointer(at.sinks, tl.float32) + entry, call.sinks_are_float32 != 0, float("-inf"))
+    return tl.where(narrow, tl.load(pointer(at.sinks, config.dtype) + entry, narrow, 0).to(tl.float32), sink)
+
+
+@triton.jit
 def store_result(
     at: Addresses,
     call: Call,
@@ -45,11 +54,7 @@ def store_result(
     config: tl.constexpr,
 ) -> None:
     """Adds the sinks, normalises, and writes out and lse. `partial` covers all of the rows' keys."""
-    entry = head.to(tl.int64) * call.sink_head
-    narrow = (at.sinks != 0) & (call.sinks_are_float32 == 0)
-    sink = tl.load(pointer(at.sinks, tl.float32) + entry, call.sinks_are_float32 != 0, float("-inf"))
-    sink = tl.where(narrow, tl.load(pointer(at.sinks, config.dtype) + entry, narrow, 0).to(tl.float32), sink)
-    out, row_max, row_sum = normalise(partial, sink)
+    out, row_max, row_sum = normalise(partial, read_sinks(at, call, head, config))
 
     dims = tl.arange(0, config.v_width)
     real_dims = dims < call.v_dim // config.row_vector * config.row_vector

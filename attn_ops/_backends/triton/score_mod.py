@@ -25,6 +25,7 @@ class ScoreFlags:
 
     softcap: bool
     alibi: bool
+    attn_mask: bool  # which attn_mask.py applies, after all of these
 
     @property
     def any(self) -> bool:
@@ -51,7 +52,7 @@ class ScoreAddresses(NamedTuple):
 
 
 def score_flags(p: Problem) -> ScoreFlags:
-    return ScoreFlags(softcap=p.softcap > 0, alibi=p.alibi_slopes is not None)
+    return ScoreFlags(softcap=p.softcap > 0, alibi=p.alibi_slopes is not None, attn_mask=p.attn_mask is not None)
 
 
 def score_arguments(p: Problem) -> ScoreArguments:

@@ -92,6 +92,12 @@ def _prefill_backward(cls: type, op: Any, types: Any, args: tuple, options: dict
     return tuple(split.wrap(t, own, summed=True) for t, own in zip(op(**local), axes, strict=True))
 
 
+def _mask_backward(cls: type, op: Any, types: Any, args: tuple, options: dict) -> Tensor:
+    arguments = _by_name(op, args, options)
+    split, local = _localise("q", _with_gradients_placed(arguments, arguments["q"]), written=())
+    return split.wrap(op(**local), _axes_in_call("attn_mask", arguments), summed=True)
+
+
 def _merge(cls: type, op: Any, types: Any, args: tuple, options: dict) -> tuple[Tensor, ...]:
     """Forward and backward."""
     arguments = _by_name(op, args, options)
@@ -113,6 +119,7 @@ RULES: dict[str, Callable] = {
     "merge": _merge,
     # What autograd calls, with the DTensors that it saved
     "_prefill_backward": _prefill_backward,
+    "_prefill_mask_backward": _mask_backward,
     "_merge_backward": _merge,
     "_refuse_backward": _refuse_backward,
 }

@@ -18,7 +18,8 @@ class GradientAddresses(NamedTuple):
 class Layout(NamedTuple):
     """The scratch is `[H, tokens, 2]`: each row's lse in base 2, then its delta. `queries` writes it for `keys`.
 
-    With `key_ranges` a row has two more words: the first and the end of the keys that it sees, or two zeros.
+    With `attn_mask` a row has two more words: its row max, which its lse then leaves out, and its row sum.
+    Last, `key_ranges` adds two: the first and the end of the keys that it sees, or two zeros.
     """
 
     tokens: int

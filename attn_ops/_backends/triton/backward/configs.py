@@ -20,6 +20,11 @@ from attn_ops._problem import Problem
 
 
 @dataclass(frozen=True, kw_only=True)
+class QueryConfig(Config):
+    for_q: bool  # if not, the launch only leaves the rows' statistics
+
+
+@dataclass(frozen=True, kw_only=True)
 class KeyConfig(Config):
     """`tile` counts the queries of one head."""
 
@@ -48,7 +53,7 @@ def _small_tiling(p: Problem, gpu: Gpu) -> Tiling | None:
 
 def _query_tiling(p: Problem) -> Tiling:
     if _widest(p) == 256:
-        return Tiling(128, 32, 8, 3, 1)
+        return Tiling(128, 32, 8, 3 if p.attn_mask is None else 2, 1)
     if not _is_plain(p):
         return Tiling(64, 64, 4, 2, 2)
     return Tiling(64, 64, 4, 3, 3) if _widest(p) == 64 else Tiling(128, 64, 8, 3, 1)
@@ -71,8 +76,13 @@ def _tiled(p: Problem, gpu: Gpu, tiling: Tiling) -> Config:
     return replace(config, **tiling._asdict(), registers=register_cap(tiling), k_width=padded(p.dim, 64), k_tail=0)
 
 
-def query_config(p: Problem, gpu: Gpu) -> Config:
-    return _tiled(p, gpu, _small_tiling(p, gpu) or _query_tiling(p))
+def query_config(p: Problem, gpu: Gpu, for_q: bool = True) -> QueryConfig:
+    return QueryConfig(**vars(_tiled(p, gpu, _small_tiling(p, gpu) or _query_tiling(p))), for_q=for_q)
+
+
+def mask_config(p: Problem, gpu: Gpu) -> Config:
+    """Each term has its own rows and keys, and may be skipped, so nothing is pipelined."""
+    return _tiled(p, gpu, (_small_tiling(p, gpu) or Tiling(64, 64, 4, 1, 1))._replace(stages=1))
 
 
 def key_configs(p: Problem, gpu: Gpu) -> list[KeyConfig]:

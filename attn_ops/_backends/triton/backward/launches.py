@@ -4,19 +4,21 @@ They take only rows that 16-byte loads can read. Anything else is copied first, 
 zeros: that costs little beside seven matrix products, and spares a slow build for each awkward layout.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from attn_ops._backends.gpu import Gpu, ceil_div
-from attn_ops._backends.triton.arguments import addresses, describe_call
+from attn_ops._backends.triton.arguments import addresses, converts_sinks, describe_call, with_float32_sinks
 from attn_ops._backends.triton.backward.arguments import GradientAddresses, Layout
-from attn_ops._backends.triton.backward.configs import KeyConfig, key_configs, query_config
+from attn_ops._backends.triton.backward.configs import KeyConfig, QueryConfig, key_configs, query_config
 from attn_ops._backends.triton.backward.keys import differentiate_keys
 from attn_ops._backends.triton.backward.queries import differentiate_queries
-from attn_ops._backends.triton.configs import Config, vector_along
+from attn_ops._backends.triton.classify import prepare_classify
+from attn_ops._backends.triton.configs import Config
 from attn_ops._backends.triton.launches import ANY_ROWS, MOST_SPLITS, KernelLaunch, section_of
-from attn_ops._backends.triton.runtime import Long, address, device_gpu, load, with_overrides
+from attn_ops._backends.triton.runtime import Long, address, device_gpu, load, vector_along, with_overrides
 from attn_ops._backends.triton.scheduler import Schedule
 from attn_ops._problem import BackwardLaunch, Gradients, Problem, Results
 
@@ -66,42 +68,62 @@ def _launch(p: Problem, kernel: Any, config: Config, count: int, size: int, sect
     return KernelLaunch(kernel, config, places * p.kv_heads * splits, schedule, 0)
 
 
+def query_launch(p: Problem, config: QueryConfig) -> KernelLaunch:
+    config = with_overrides(differentiate_queries, config)
+    return _launch(p, differentiate_queries, config, p.max_q_len * p.group, config.tile, section_of(p), 1)
+
+
 def plan(p: Problem, gpu: Gpu) -> list[KernelLaunch]:
-    config = with_overrides(differentiate_queries, query_config(p, gpu))
     passes = [with_overrides(differentiate_keys, each) for each in key_configs(p, gpu)]
     splits = _splits(p, gpu, passes[0])
     return [
-        _launch(p, differentiate_queries, config, p.max_q_len * p.group, config.tile, section_of(p), 1),
+        query_launch(p, query_config(p, gpu)),
         *(_launch(p, differentiate_keys, each, p.capacity, each.block, _key_section(p), splits) for each in passes),
     ]
 
 
-def prepare_backward(p: Problem) -> BackwardLaunch:
+def readable_problem(p: Problem) -> Callable[[Problem], Problem]:
+    """A function that makes the copies that calls with this signature need."""
     copied = [name for name in ("q", "k", "v") if not _is_readable(getattr(p, name))]
-    sizes = p.dim, p.dim, p.v_dim
+    convert_sinks = converts_sinks(p) and p.attn_mask is not None  # no other backward pass reads them
 
     def readable(p: Problem) -> Problem:
         copies: dict = {name: _padded_copy(getattr(p, name)) for name in copied}
-        return p.replace(scale=p.score_scale, **copies) if copies else p
+        p = p.replace(scale=p.score_scale, **copies) if copies else p
+        return with_float32_sinks(p) if convert_sinks else p
 
+    return readable
+
+
+def readable_results(results: Results) -> Results:
+    grad_lse = None if results.grad_lse is None else results.grad_lse.contiguous()
+    return Results(
+        _contiguous_rows(results.grad_out), grad_lse, _contiguous_rows(results.out), results.lse.contiguous()
+    )
+
+
+def new_statistics(p: Problem, lse: Tensor) -> Tensor:
+    """The scratch; see `Layout`."""
+    return lse.new_empty(p.heads, *lse.shape[:-1], 2 + 2 * (p.attn_mask is not None) + 2 * (p.key_ranges is not None))
+
+
+def prepare_backward(p: Problem) -> BackwardLaunch:
+    readable, sizes = readable_problem(p), (p.dim, p.dim, p.v_dim)
     p = readable(p)
     call, layout = describe_call(p), Layout(p.tokens, Long(p.k.numel() + p.v.numel()))
-    launches = plan(p, device_gpu(p.q.device))
+    launches, classify = plan(p, device_gpu(p.q.device)), prepare_classify(p)
     starts = [(load(each.kernel, each.config, p.q.device), each.programs, each.schedule) for each in launches]
     splits = launches[-1].schedule.later_splits + 1
-    row_words = 2 if p.key_ranges is None else 4
 
     def launch(p: Problem, results: Results) -> Gradients:
-        p = readable(p)
-        grad_out, out, lse = _contiguous_rows(results.grad_out), _contiguous_rows(results.out), results.lse.contiguous()
-        grad_lse = None if results.grad_lse is None else results.grad_lse.contiguous()
-        scratch, grad_q = lse.new_empty(p.heads, *lse.shape[:-1], row_words), p.q.new_empty(p.q.shape)
+        p, (grad_out, grad_lse, out, lse) = readable(p), readable_results(results)
+        scratch, cells, grad_q = new_statistics(p, lse), classify(p), p.q.new_empty(p.q.shape)
         if splits > 1:
             partials = lse.new_empty(splits, layout.partial_words)
             grad_k, grad_v = partials, partials[0, p.k.numel() :]
         else:
             grad_k, grad_v = p.k.new_empty(p.k.shape), p.v.new_empty(p.v.shape)
-        at = addresses(p, out, lse, scratch)
+        at = addresses(p, out, lse, scratch, cells)
         grad = GradientAddresses._make(map(address, (grad_out, grad_lse, grad_q, grad_k, grad_v)))
         for start, programs, schedule in starts:
             start(programs, at, grad, call, layout, schedule)

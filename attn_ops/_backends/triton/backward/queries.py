@@ -1,4 +1,8 @@
-"""The gradient of q: a program for each tile of rows, with GQA packing as in the forward pass."""
+"""The gradient of q: a program for each tile of rows, with GQA packing as in the forward pass.
+
+With `attn_mask` the weights come from a second online softmax, and not from `lse`. Where a whole row has a bias such as
+-1e9, its float32 `lse` has no digits left for the row sum.
+"""
 
 from typing import NamedTuple
 
@@ -9,14 +13,15 @@ from attn_ops._backends.triton.arguments import Addresses, Call
 from attn_ops._backends.triton.backward.arguments import GradientAddresses, Layout
 from attn_ops._backends.triton.backward.rows import distances, seen_bounds, statistics, store_rows
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
-from attn_ops._backends.triton.mask import Tile, block_span, hides_any, read_tile, sees
+from attn_ops._backends.triton.mask import Tile, block_span, hides_any, mask_block, read_tile, sees
 from attn_ops._backends.triton.paged_kv import head_offsets, load_block
-from attn_ops._backends.triton.results import lse_index, row_pointers
+from attn_ops._backends.triton.results import lse_index, read_sinks, row_pointers
 from attn_ops._backends.triton.runtime import LOG2_E, kernel, pdl_wait, pointer
 from attn_ops._backends.triton.scheduler import Schedule, find_tile, grid_position
 from attn_ops._backends.triton.score_mod import HeadTerms, modify, read_head_terms, score_factor
 from attn_ops._backends.triton.sequences import Sequence, read_sequence
-from attn_ops._backends.triton.softmax import recompute_weights
+from attn_ops._backends.triton.softmax import Partial, normalise, online_softmax, recompute_weights
+from attn_ops._backends.triton.walk import stretches, take_step, walk_blocks
 
 FEW_KEYS = tl.constexpr(128)
 
@@ -37,25 +42,66 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def _recompute_block(
-    at: Addresses, call: Call, sequence: Sequence, tile: Tile, rows: Rows, start: tl.tensor, config: tl.constexpr
+def _sum_over_keys(
+    at: Addresses,
+    call: Call,
+    sequence: Sequence,
+    tile: Tile,
+    rows: Rows,
+    kv_head: tl.tensor,
+    delta: tl.tensor,
+    goal: tl.constexpr,
+    config: tl.constexpr,
 ) -> tuple:
-    """The block's keys, and its weights, their gradients and the scores' derivative, `[tile, block]` each."""
-    keys, number, first, end = start + tl.arange(0, config.block), sequence.number, tile.first, tile.end
+    """The sums that give the rows' "delta" or "grad_q", and with `attn_mask` their row max and row sum.
+
+    A row sum is 0 if the row sees no key.
+    """
+    number, first, end = sequence.number, tile.first, tile.end
+    first_block, blocks = block_span(first, end, config)
     access: tl.constexpr = config.k_access
-    k = load_block(at.k, rows.k_head, rows.real_k, call.k, call, number, start, first, end, access, config)
-    v = load_block(at.v, rows.v_head, rows.real_v, call.v, call, number, start, first, end, access, config)
-    products = tl.dot(rows.q, tl.trans(k), input_precision=config.precision)
-    grad_weights = tl.dot(rows.grad_out, tl.trans(v), input_precision=config.precision)
-    distance = distances(sequence, tile.token[:, None], keys[None, :])
-    scores, derivative = modify(products, call.scale, distance, rows.heads, call.mods, config)
-    weights = recompute_weights(scores, score_factor(call.scale, call.mods, config), rows.lse2[:, None])
-    if hides_any(tile, start, config):
-        weights = tl.where(sees(tile, start, config), weights, 0.0)
-    if config.dropout:
-        keep = kept(call, rows.hashes, absorb(rows.column_state, keys))
-        grad_weights = tl.where(keep, grad_weights * call.dropout_gain, 0.0)
-    return k, weights, grad_weights, derivative
+    sums = tl.full((config.tile, 1 if goal == "delta" else config.k_width), 0, tl.float32)
+    row_max, row_sum = tl.full((config.tile,), float("-inf"), tl.float32), tl.full((config.tile,), 0, tl.float32)
+    for stretch in range(stretches(blocks, config)):
+        walk = walk_blocks(at, call, sequence, kv_head, tile.first_row, first_block, blocks, stretch, config)
+        count, unvisited = walk.count, walk.seen
+        if goal == "delta" and not config.mods.attn_mask:  # ptxas would serialise a loop that could be skipped
+            count = tl.maximum(count, 1)
+        for step in tl.range(walk.first, walk.first + count, num_stages=1 if goal == "delta" else None):
+            block = step
+            if config.mods.attn_mask:
+                block, mixed, unvisited = take_step(walk, unvisited)
+            start = block * config.block
+            keys = start + tl.arange(0, config.block)
+            k = load_block(at.k, rows.k_head, rows.real_k, call.k, call, number, start, first, end, access, config)
+            v = load_block(at.v, rows.v_head, rows.real_v, call.v, call, number, start, first, end, access, config)
+            products = tl.dot(rows.q, tl.trans(k), input_precision=config.precision)
+            grad_weights = tl.dot(rows.grad_out, tl.trans(v), input_precision=config.precision)
+            distance = distances(sequence, tile.token[:, None], keys[None, :])
+            scores, derivative = modify(products, call.scale, distance, rows.heads, call.mods, config)
+            if config.mods.attn_mask:
+                scores = mask_block(at, call, sequence, tile, scores, start, mixed, config)
+                if hides_any(tile, start, config):
+                    scores = tl.where(sees(tile, start, config), scores, float("-inf"))
+                weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, LOG2_E, 0.0)
+                sums *= rescale[:, None]
+            else:
+                weights = recompute_weights(scores, score_factor(call.scale, call.mods, config), rows.lse2[:, None])
+                if hides_any(tile, start, config):
+                    weights = tl.where(sees(tile, start, config), weights, 0.0)
+            if config.dropout:
+                keep = kept(call, rows.hashes, absorb(rows.column_state, keys))
+                grad_weights = tl.where(keep, grad_weights * call.dropout_gain, 0.0)
+            if goal == "delta":
+                sums += tl.sum(weights * grad_weights, 1, keep_dims=True)
+            else:
+                grad_scores = weights * (grad_weights - delta[:, None]) * derivative
+                sums = tl.dot(grad_scores.to(config.operand), k, sums, input_precision=config.precision)
+    if config.mods.attn_mask:
+        partial = Partial(sums, row_max, row_sum, tl.zeros_like(row_sum))
+        sums, row_max, with_sink = normalise(partial, read_sinks(at, call, tile.head, config))
+        row_sum = tl.where(row_sum == 0, 0.0, with_sink)
+    return sums, row_max, row_sum
 
 
 @triton.jit
@@ -94,32 +140,30 @@ def _differentiate_tile(
     # These two must stay in shared memory. Coaxed into registers, they are overwritten in the loop by ptxas 12.8.
     q, grad_out = q.to(config.operand), grad_out.to(config.operand)
     rows = Rows(q, grad_out, lse2, heads, hashes, column_state, k_head, v_head, real_k, real_v)
-    first_block, blocks = block_span(tile.first, tile.end, config)
 
     # Among few keys one often has most of the weight. Its gradient and delta then cancel, and what is left is the
     # rounding of out. So there delta is summed from the weights, in a pass that is cheap for the same reason.
     if config.dtype != tl.float32 and tile.end - tile.first <= FEW_KEYS:
-        delta = tl.zeros_like(delta)
-        for block in tl.range(first_block, first_block + tl.maximum(blocks, 1), num_stages=1):
-            recomputed = _recompute_block(at, call, sequence, tile, rows, block * config.block, config)
-            delta += tl.sum(recomputed[1] * recomputed[2], 1)
-    delta = tl.where(sighted, delta, 0.0) - tl.load(pointer(grad.lse, tl.float32) + index, grad.lse != 0, 0.0)
+        delta = tl.sum(_sum_over_keys(at, call, sequence, tile, rows, kv_head, delta, "delta", config)[0], 1)
+    from_lse = tl.load(pointer(grad.lse, tl.float32) + index, grad.lse != 0, 0.0)
+    delta = tl.where(sighted, delta, 0.0) - from_lse
     pairs = statistics(at, call, layout, sequence, tile.head, tile.token, config)
-    tl.store(pairs, lse2, real)
-    tl.store(pairs + 1, delta, real)
+    if not config.mods.attn_mask:
+        tl.store(pairs, lse2, real)
+        tl.store(pairs + 1, delta, real)
     if config.key_ranges:
-        tl.store(seen_bounds(pairs), tl.where(sighted, tile.row_first, 0), real)
-        tl.store(seen_bounds(pairs) + 1, tl.where(sighted, tile.row_end, 0), real)
+        tl.store(seen_bounds(pairs, config), tl.where(sighted, tile.row_first, 0), real)
+        tl.store(seen_bounds(pairs, config) + 1, tl.where(sighted, tile.row_end, 0), real)
 
-    grad_q = tl.full((config.tile, config.k_width), 0, tl.float32)
-    for block in range(first_block, first_block + blocks):
-        start = block * config.block
-        k, weights, grad_weights, derivative = _recompute_block(at, call, sequence, tile, rows, start, config)
-        grad_scores = weights * (grad_weights - delta[:, None]) * derivative
-        grad_q = tl.dot(grad_scores.to(config.operand), k, grad_q, input_precision=config.precision)
-
-    grad_q = tl.where(sighted[:, None], grad_q * call.scale, 0.0)
-    store_rows(grad.q, index, call.dim, grad_q.to(config.dtype), real, config)
+    grad_q, row_max, row_sum = _sum_over_keys(at, call, sequence, tile, rows, kv_head, delta, "grad_q", config)
+    if config.mods.attn_mask:
+        tl.store(pairs, tl.log2(row_sum), real)
+        tl.store(pairs + 1, tl.where(row_sum != 0, delta, -from_lse), real)
+        tl.store(pairs + 2, row_max, real)
+        tl.store(pairs + 3, row_sum, real)
+    if config.for_q:
+        grad_q = tl.where(sighted[:, None], grad_q * call.scale, 0.0)
+        store_rows(grad.q, index, call.dim, grad_q.to(config.dtype), real, config)
 
 
 @kernel

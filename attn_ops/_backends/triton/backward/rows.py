@@ -10,6 +10,11 @@ from attn_ops._backends.triton.sequences import Sequence
 
 
 @triton.jit
+def row_words(config: tl.constexpr) -> tl.tensor:
+    return 2 + 2 * config.mods.attn_mask + 2 * config.key_ranges
+
+
+@triton.jit
 def statistics(
     at: Addresses,
     call: Call,
@@ -22,13 +27,13 @@ def statistics(
     """Pointers to each row's pair of lse in base 2 and delta."""
     first = tl.where(at.cu_seqlens_q != 0, sequence.q_start, sequence.number * call.max_q_len)
     row = (head * layout.tokens + first + token).to(tl.int64)
-    return pointer(at.scratch, tl.float32) + row * (4 if config.key_ranges else 2)
+    return pointer(at.scratch, tl.float32) + row * row_words(config)
 
 
 @triton.jit
-def seen_bounds(pairs: tl.tensor) -> tl.tensor:
+def seen_bounds(pairs: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """From `statistics`, pointers to each row's pair of first and end. Only calls with `key_ranges` have them."""
-    return (pairs + 2).to(tl.pointer_type(tl.int32))
+    return (pairs + (row_words(config) - 2)).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
