@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from math import ceil
 
 import torch
@@ -119,13 +121,13 @@ def measure(case: Case, contenders: Sequence[str], device: str = "cuda", watch: 
     return row
 
 
-def peak_memory(tokens: int, watch: Watch = nullcontext) -> float:
+def peak_memory(tokens: int, watch: Watch = nullcontext, who: str = "auto") -> float:
     """All that a step allocates, out and the gradients included, over the bytes of q, k and v."""
     load = Workload(prefill("", [tokens]))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    with watch("auto"):
-        load.step("auto")
+    with watch(who):
+        load.step(who)
     return (torch.cuda.max_memory_allocated() - before) / sum(t.nbytes for t in load.leaves)
 
 
@@ -140,9 +142,9 @@ def main(argv: list[str] | None = None) -> int:
     with Run(arguments) as run:
         run.compile(warm_up, cases)
         run.measure(measure, cases)
-        for tokens in (8 * K, 16 * K, 32 * K) if "memory" in wanted else ():
-            if ratio := run.attempt("peak memory", peak_memory, tokens):
-                run.results.training_memory[str(tokens)] = ratio
+        for who, tokens in product(run.contenders, (8 * K, 16 * K, 32 * K) if "memory" in wanted else ()):
+            if ratio := run.attempt(f"peak memory of {who}", partial(peak_memory, who=who), tokens):
+                run.results.training_memory_of(who)[str(tokens)] = ratio
     return run.status
 
 

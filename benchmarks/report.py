@@ -111,9 +111,16 @@ def markdown(results: Results, every_step: bool = False) -> str:
             f"and a bf16 matrix product at {results.matmul_teraflops:.0f} TFLOP/s."
         )
     tables = [table(name, rows, results.bare_microseconds, every_step) for name, rows in results.families().items()]
-    if results.training_memory:
-        peaks = ", ".join(f"{ratio:.2f} at {tokens} tokens" for tokens, ratio in results.training_memory.items())
-        tables.append(f"A step's peak memory, output and gradients included, over the bytes of q, k and v: {peaks}.")
+    peaks = [
+        f"- `{who}`: " + ", ".join(f"{ratio:.2f} at {tokens} tokens" for tokens, ratio in ratios.items())
+        for who, ratios in ({"auto": results.training_memory} | results.others_training_memory).items()
+        if ratios
+    ]
+    if peaks:
+        tables += [
+            "A step's peak memory, output and gradients included, over the bytes of q, k and v:",
+            "\n".join(peaks),
+        ]
     notes = [f"- `{who}` is left out: it is not installed." for who in results.not_installed]
     notes += [remark for name, row in results.rows.items() for remark in remarks(name, row)]
     notes += [f"- **Measuring the {what} failed.** {why}" for what, why in results.failed.items()]

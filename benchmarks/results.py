@@ -53,6 +53,10 @@ class Results:
     rows: dict[str, Row] = field(default_factory=dict)
     training_memory: dict[str, float] = field(default_factory=dict)  # by length: a step's peak over q, k and v's bytes
     failed: dict[str, str] = field(default_factory=dict)  # measurements that belong to no row
+    others_training_memory: dict[str, dict[str, float]] = field(default_factory=dict)  # of contenders besides `auto`
+
+    def training_memory_of(self, who: str) -> dict[str, float]:
+        return self.training_memory if who == "auto" else self.others_training_memory.setdefault(who, {})
 
     def bare_microseconds(self, row: Row) -> float | None:
         """Moving the row's bytes or doing its products, whichever takes longer, at this run's ceilings."""

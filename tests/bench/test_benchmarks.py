@@ -326,6 +326,15 @@ def test_a_cliff_stands_beside_its_bare_read_or_product():
     assert "| product | 30.0 | 20.0 | 1.50 |" in printed
 
 
+def test_peak_memory_is_listed_for_each_contender(tmp_path):
+    results = Results("A card", {})
+    for who, ratio in (("fa4", 3.7), ("auto", 3.03)):
+        results.training_memory_of(who)["8192"] = ratio
+    results.save(tmp_path / "results.json")
+    printed = markdown(Results.load(tmp_path / "results.json"))
+    assert printed.splitlines()[-2:] == ["- `auto`: 3.03 at 8192 tokens", "- `fa4`: 3.70 at 8192 tokens"]
+
+
 def test_traffic_is_summed_up_over_every_step_and_lists_the_worst():
     rows = {f"0.{step}": Row("mixed", 0, 1, {"auto": 10, "fa3": 14 - step}) for step in range(7)}
     printed = table("traffic", rows)
