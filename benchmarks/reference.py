@@ -17,9 +17,9 @@ class WrongResult(Exception):
     pass
 
 
-def check_error(error: float) -> None:
-    if error > TOLERANCE:
-        raise WrongResult(f"its relative error is {error:.2g}, and the limit is {TOLERANCE}")
+def check_error(error: float, tolerance: float = TOLERANCE) -> None:
+    if error > tolerance:
+        raise WrongResult(f"its relative error is {error:.2g}, and the limit is {tolerance}")
 
 
 def _groups(case: Case) -> Iterator[tuple[int, int, list[int]]]:
