@@ -175,6 +175,19 @@ def gradients(kind):
     torch.testing.assert_close([t.full_tensor() for t in ours], list(expected))
 
 
+@check("heads", "batch")
+def masks(kind):
+    """Ranks share a mask that is broadcast along their split, so its gradient is a sum over ranks."""
+    axis = 2 if kind == "heads" else 0
+    for shape, placement in (((H, S, S), 0 if kind == "heads" else Replicate()), ((B, 1, 1, S), Replicate())):
+        inputs, mask, grad_out = qkv(), torch.randn(shape, requires_grad=True), torch.randn(B, S, H, D)
+        sharded = spread(mask, placement).requires_grad_()
+        out = silently(attn_ops.prefill, *(spread(t, axis) for t in inputs), attn_mask=sharded)
+        assert_same([out], [expected := attn_ops.prefill(*inputs, attn_mask=mask)], axis)
+        (ours,) = silently(torch.autograd.grad, out, sharded, spread(grad_out, axis))
+        torch.testing.assert_close(ours.full_tensor(), *torch.autograd.grad(expected, mask, grad_out))
+
+
 @check()
 def refusals():
     q, k, v = qkv()

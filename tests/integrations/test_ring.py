@@ -112,6 +112,7 @@ def one_ranks_mistake_is_refused_on_all():
         r"B is \[2, 1, 2, 2\]": lambda: ring_attention(q[:1], k[:1], v[:1]),
         "dtype is": lambda: ring_attention(q.float(), k.float(), v.float()),
         "causal is": lambda: ring_attention(*good, causal=False),
+        "has no option 'attn_mask'": lambda: ring_attention(q, k, v, attn_mask=torch.zeros(1)),
         "the need for gradients is": lambda: ring_attention(q.clone().requires_grad_(), k, v),
     }
     for message, mistake in mistakes.items():

@@ -104,6 +104,14 @@ def test_backward_stays_inside_its_tensors(device, backend, head_sizes, dropout_
     call.assert_gradients_right(call.differentiate(backend))
 
 
+@pytest.mark.parametrize(("keys", "dims"), [(131, "bhqk"), (144, "bk")])
+@pytest.mark.parametrize("backend", ["triton", "auto"])
+def test_a_mask_is_read_inside_its_bounds(device, backend, keys, dims):
+    case = Case("prefill", (70, 70), (keys, keys), "dense", group=3, attn_mask="random", mask_dtype=torch.float16)
+    call = Training(replace(case, causal=False, mask_dims=dims), device, oracle_device="cpu")
+    call.assert_gradients_right(call.differentiate(backend))
+
+
 @pytest.mark.parametrize("older_layout", [False, True])
 def test_write_cache_stays_inside_its_tensors(device, older_layout):
     dtype = torch.float8_e4m3fn if older_layout else torch.float16

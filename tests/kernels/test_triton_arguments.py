@@ -9,8 +9,9 @@ from support.cases import Call, Case
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from attn_ops._backends.triton import launches, merge, write_cache  # noqa: E402
+from attn_ops._backends.triton import classify, launches, merge, write_cache  # noqa: E402
 from attn_ops._backends.triton.backward import launches as backward  # noqa: E402
+from attn_ops._backends.triton.backward import mask  # noqa: E402
 from attn_ops._backends.triton.runtime import INTERPRETER, KernelConfig, Long, load, pointer  # noqa: E402
 from attn_ops._problem import CacheWrite, Merge, Results, paged_problem, prefill_problem  # noqa: E402
 
@@ -72,6 +73,10 @@ def run_calls_at_the_limits():
     for p in (trained, decode, decode.replace(batch_invariant=True), mixed):
         launches.prepare(p)(p, p.q, None)
     backward.prepare_backward(trained)(trained, Results(rows, lse, rows, lse))
+    for shape in ((2, 2, 1, most), (most // 4, 64), (1,)):
+        own_keys = keys[:, : shape[-1]] if len(shape) == 2 else keys
+        masked = trained.replace(k=own_keys, v=own_keys, attn_mask=vast(*shape))
+        mask.prepare_mask_backward(masked)(masked, Results(rows, lse, rows, lse))
     w = CacheWrite(keys[0], keys[0], cache, cache, vast(most, 2, dtype=torch.int64)[:, 0])
     write_cache.prepare_write(w)(w)
     m = Merge(rows, lse, rows, lse)
@@ -91,9 +96,10 @@ def test_every_integer_fits_its_type_at_the_limits_of_a_call(monkeypatch):
 
         return start
 
-    for module in (launches, backward, write_cache, merge):
+    for module in (launches, backward, classify, mask, write_cache, merge):
         monkeypatch.setattr(module, "load", checking)
         monkeypatch.setattr(module, "device_gpu", lambda device: INTERPRETER._replace(sms=132))
     run_calls_at_the_limits()
-    forward = {"assign_splits", "attend_tiles", "attend_stream_k", "combine"}
-    assert started == {*forward, "differentiate_queries", "differentiate_keys", "write_rows", "merge_rows"}
+    forward = {"assign_splits", "attend_tiles", "attend_stream_k", "combine", "classify"}
+    backwards = {"differentiate_queries", "differentiate_keys", "differentiate_mask"}
+    assert started == {*forward, *backwards, "write_rows", "merge_rows"}

@@ -108,6 +108,13 @@ def test_an_empty_call_has_a_gradient_of_zeros(device, queries, keys):
     assert_same_bits(bias.grad, torch.zeros_like(bias))
 
 
+def test_explain_covers_the_masks_gradient(device):
+    explanation = attn_ops.explain("prefill_mask_backward", **Call(CASES["additive"], device).arguments)
+    assert explanation.backend == ("triton" if HAS_GPU else "torch")
+    with pytest.raises(ValueError, match="only an additive one has a gradient"):
+        attn_ops.explain("prefill_mask_backward", **Call(CASES["bool"], device).arguments)
+
+
 def test_a_row_of_the_lowest_number_gives_the_mean_and_a_hidden_row_zeros(backend, device):
     call = Call(need_support(backend, additive(3, 48, batch=1, mask_dtype=torch.float32)), device)
     mask, v = call.arguments["attn_mask"], call.arguments["v"].requires_grad_()

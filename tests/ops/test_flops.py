@@ -29,6 +29,12 @@ def test_prefill_counts_two_products_and_its_backward_pass_five(causal):
     assert count(attn_ops.prefill(q, q, q, causal=causal).sum().backward) == 2_097_152 // 2 * 5
 
 
+def test_a_mask_lowers_no_count_and_its_gradient_adds_two_products():
+    q, bias = torch.randn(1, 64, 2, 64), torch.full((64, 64), -torch.inf, requires_grad=True)
+    assert count(attn_ops.prefill, q, q, q, attn_mask=bias) == 2_097_152
+    assert count(attn_ops.prefill(q, q, q, attn_mask=bias).sum().backward) == 2_097_152 // 2 * 7
+
+
 def test_gqa_and_unequal_head_sizes():
     q, k, v = (torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4, 16), (2, 5, 2, 16), (2, 5, 2, 8)))
     scores = 2 * 3 * 5 * 4

@@ -85,6 +85,9 @@ def make_call(name, device, batch=3):
             options = {"causal": False, "window_right": 2, "seq_ends": m.lengths() // 3, "q_positions": m.slots() % 3}
             args = (m.queries(packed), m.keys(packed), m.keys(packed), m.offsets())
             return Call(op, args, m.score_options() | options)
+        case "prefill", "mask":
+            args = (m.queries(batch, m.q_len), m.keys(batch, m.pages), m.keys(batch, m.pages))
+            return Call(op, args, {"attn_mask": m.random(batch, 1, m.q_len, m.pages)})
         case "decode", "":
             return Call(
                 op, (m.queries(batch), m.keys(batch, 16 * m.width), m.keys(batch, 16 * m.width), m.lengths()), {}
@@ -112,6 +115,7 @@ def make_call(name, device, batch=3):
 ATTENTION_OPS = ["prefill", "prefill_with_lse", "decode", "decode_with_lse", "paged", "paged_with_lse", "paged_into"]
 CALLS = [
     *(f"{op}{variant}" for op in (*ATTENTION_OPS, "write_cache") for variant in ("", "-options")),
+    "prefill-mask",
     "write_cache-keys_only",
     "merge",
 ]

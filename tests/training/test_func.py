@@ -23,6 +23,7 @@ OPTIONS = {
     "seq_ends": lambda: torch.randint(3, S + 1, (B,)),
     "q_positions": lambda: torch.randint(1, 3, (B,)),
     "key_ranges": lambda: torch.randint(S + 1, (B, S, 2)).sort().values,
+    "attn_mask": lambda: doubles(B, 1, S, S),
     "dropout_seed": lambda: torch.randint(99, (1,)),
     "cu_seqlens_q": lambda: torch.tensor([0, torch.randint(3, 7, ()), B * S - 1]),
 }
@@ -51,6 +52,10 @@ def qkv(*lead):
         ("v seq_ends q_positions", "", 2),
         ("seq_starts", "", 2),
         ("q key_ranges", "", 2),
+        ("attn_mask", "", 3),
+        ("q k", "attn_mask", 3),  # as more heads, so that the mask is not copied; its gradient as more sequences
+        ("q attn_mask", "sinks", 2 + N),
+        ("sinks", "attn_mask", 2 + N),
         ("q k v", "sinks seq_ends", 2),
         ("sinks alibi_slopes", "", 2),
         ("q k v", "cu_seqlens_q sinks", 2),
@@ -70,7 +75,7 @@ def test_per_sample_gradients(monkeypatch, mapped, shared, launches, dim):
     stacked = drawn[0] | {name: torch.stack([sample[name] for sample in samples], dim) for name in mapped}
 
     def parts(arguments):
-        leaves = {name: t for name, t in arguments.items() if name in ("q", "k", "v", "sinks")}
+        leaves = {name: t for name, t in arguments.items() if name in ("q", "k", "v", "sinks", "attn_mask")}
         return leaves, {name: t for name, t in arguments.items() if name not in leaves}
 
     wanted = [by_autograd(function, *parts(sample)) for sample in samples]
@@ -188,6 +193,8 @@ def test_a_derivative_that_is_lacking_raises():
     x, gradient = doubles(1, 3, 2, 2), grad(lambda x: attend(x).sum())
     with pytest.raises(NotImplementedError, match="no second derivative"):
         grad(lambda x: gradient(x).sum())(x)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        grad(lambda bias: grad(lambda bias: attend(x, attn_mask=bias).sum())(bias).sum())(doubles(3, 3))
     with pytest.raises(NotImplementedError, match="no forward-mode"):
         jvp(gradient, (x,), (x,))
     with pytest.raises(NotImplementedError, match="decode has no backward"):

@@ -15,9 +15,10 @@ def doubles(device, *shapes):
 
 
 def trainable(name, device, batch=3):
-    """A call whose q, k, v and sinks, or whose two sides, require grad; and those tensors."""
+    """A call whose q, k, v, sinks and mask, or whose two sides, require grad; and those tensors."""
     call = make_call(name, device, batch)
-    leaves = [t for t in (*call.args, call.options.get("sinks")) if t is not None and t.is_floating_point()]
+    learned = map(call.options.get, ("sinks", "attn_mask"))
+    leaves = [t for t in (*call.args, *learned) if t is not None and t.is_floating_point()]
     return call, [t.requires_grad_() for t in leaves]
 
 
@@ -66,9 +67,12 @@ def test_opcheck_of_the_backward_ops(device):
     out, lse = attn_ops.prefill_with_lse(*call.args, **call.options)
     torch.library.opcheck(torch.ops.attn._prefill_backward.default, (out, lse, out, lse, *call.args), call.options)
     torch.library.opcheck(torch.ops.attn._merge_backward.default, (*sides[:2], *sides))
+    call = make_call("prefill-mask", device)
+    out, lse = attn_ops.prefill_with_lse(*call.args, **call.options)
+    torch.library.opcheck(torch.ops.attn._prefill_mask_backward.default, (out, lse, out, lse, *call.args), call.options)
 
 
-@pytest.mark.parametrize("name", ["prefill_with_lse", "prefill_with_lse-options", "merge"])
+@pytest.mark.parametrize("name", ["prefill_with_lse-mask", "prefill_with_lse-options", "merge"])
 def test_one_dynamic_graph_gives_the_gradients_of_eager(name, device):
     function = getattr(attn_ops, name.partition("-")[0])
     compiled = torch.compile(function, fullgraph=True, dynamic=True)

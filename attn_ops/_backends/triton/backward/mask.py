@@ -63,7 +63,7 @@ def differentiate_mask(
 ) -> None:
     pdl_wait(config)
     own, split = _coordinates(tl.program_id(0), plan.kept)
-    terms = plan.summed.sequences.to(tl.int64) * plan.summed.heads * plan.summed.tiles * plan.summed.blocks
+    terms = tl.cast(plan.summed.sequences, tl.int64) * plan.summed.heads * plan.summed.tiles * plan.summed.blocks
     total = tl.full((config.block, config.tile), 0, tl.float32)
     for term in range(split * plan.terms, tl.minimum((split + 1) * plan.terms, terms)):
         other = _coordinates(tl.cast(term, tl.int64), plan.summed)[0]
@@ -121,7 +121,7 @@ def prepare_mask_backward(p: Problem) -> Callable[[Problem, Results], Tensor]:
         at = addresses(p, out, lse, scratch, cells)
         grad = GradientAddresses._make(map(address, (grad_out, grad_lse, None, None, None)))
         start_rows(rows.programs, at, grad, call, layout, rows.schedule)
-        plan = Reduction(kept, summed, *sizes[2:], Long(terms), Long(address(result)))
+        plan = Reduction(kept, summed, sizes[2], sizes[3], Long(terms), Long(address(result)))
         start(prod(kept) * splits, at, grad, call, layout, plan)
         return result.sum(0).to(dtype) if splits > 1 else result
 
