@@ -41,7 +41,7 @@ def split_table(p, device):
     assert first.kernel is assign_splits
     table = torch.full((first.schedule.entries, TABLE.value), -1, dtype=torch.int32, device=device)
     start = load(assign_splits, replace(first.config, pdl=False), device)
-    start(1, addresses(p, p.q, None, table), describe_call(p), first.schedule)
+    start(1, addresses(p, p.q, None, table, None), describe_call(p), first.schedule)
     return first, table[1:-1, :3].tolist()
 
 
