@@ -24,7 +24,7 @@ def inputs(q=(2, 4, 5), k=(2, 4, 7), v=None, mask=None, token_major=False, dtype
         tensors = [t.transpose(1, 2).contiguous().transpose(1, 2) for t in tensors]
     if mask is not None:
         tensors.append(torch.rand(mask) < 0.6 if mask_dtype == torch.bool else torch.randn(mask, dtype=dtype))
-    return [t.requires_grad_() for t in tensors[:3]] + tensors[3:]
+    return [t.requires_grad_(t.is_floating_point()) for t in tensors]
 
 
 def assert_same(tensors, attend=ours, **options):

@@ -179,3 +179,21 @@ def test_pytorch_keeps_what_the_ops_cannot_run(problems):
 def test_guide(problems):
     run_snippets("docs/sdpa.md")
     assert len(problems) == 3
+
+
+@pytest.mark.gpu
+def test_gpu_trains_under_autocast(problems):
+    """The backward pass, and so the checkpoint's second forward pass, runs in a thread of its own."""
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(128, 2, 16, dropout=0.0, batch_first=True).cuda()
+    x, grad = torch.randn(2, 2, 200, 128, device="cuda")
+
+    def results():
+        out = checkpoint(layer, x, use_reentrant=False)
+        return out, *torch.autograd.grad(out, layer.self_attn.in_proj_weight, grad)
+
+    wanted = results()
+    with activate(), torch.autocast("cuda", torch.float16):
+        for ours, exact in zip(results(), wanted, strict=True):
+            assert (ours - exact).norm() < 0.05 * exact.norm()
+    assert [problem.q.dtype for problem in problems] == [torch.float16] * 2
