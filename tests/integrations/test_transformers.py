@@ -1,18 +1,19 @@
 """Small random models against transformers' eager attention, in each way that a model is run."""
 
 import copy
+import pickle
 from functools import cache
 
 import pytest
 import torch
 from support.models import SMOLLM2, model_folder
+from support.recording import problems  # noqa: F401
 from support.snippets import snippets_of
 from torch._dynamo.testing import CompileCounter
 
-from attn_ops._ops import run
-
 transformers = pytest.importorskip("transformers")
 
+from architectures.compare import compare  # noqa: E402
 from transformers.generation import continuous_batching  # noqa: E402
 
 from attn_ops.integrations.transformers import _masks, register  # noqa: E402
@@ -44,6 +45,7 @@ SETTINGS = {
     "t5": {"d_kv": 8, "d_ff": 32, "num_decoder_layers": LAYERS},
     "bart": {"decoder_layers": LAYERS, "decoder_attention_heads": 4, "init_std": 0.2},
     "bloom": {},
+    "falcon": {},
 }
 DECODERS = ["llama", "qwen2", "mistral", "gemma2", "gpt_oss"]
 KINDS = {"bert": "MaskedLM", "modernbert": "MaskedLM", "t5": "Seq2SeqLM", "bart": "Seq2SeqLM"}
@@ -56,13 +58,6 @@ PACKED_LENGTHS = [7, 1, 4]
 PACKED_POSITIONS = torch.cat([torch.arange(length) for length in PACKED_LENGTHS])[None]
 INTERFACES = (transformers.AttentionInterface, transformers.AttentionMaskInterface)
 GREEDY = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-
-# Leaving the ops is an error, unless a test expects it.
-pytestmark = pytest.mark.filterwarnings("error:attn_ops cannot express")
-
-
-def leaves_the_ops():
-    return pytest.warns(UserWarning, match="attn_ops cannot express")
 
 
 def build(name, implementation, **changes):
@@ -81,20 +76,16 @@ def models(name, **changes):
 
 
 @pytest.fixture(autouse=True)
-def calls(monkeypatch):
-    """The calls that reach a backend: from compiled code and other threads too, where a dispatch mode sees none."""
+def calls(problems):  # noqa: F811
     register()
     torch.compiler.reset()
-    seen, new_results = [], run.new_results
-
-    def record(problem):
-        if not torch._subclasses.fake_tensor.is_fake(problem.q):
-            seen.append(problem.op)
-        return new_results(problem)
-
-    monkeypatch.setattr(run, "new_results", record)
     with torch.no_grad():
-        yield seen
+        yield problems
+
+
+def features(calls):
+    """Which of the options that cost most these calls used."""
+    return {name for call in calls for name in ("attn_mask", "key_ranges") if getattr(call, name) is not None}
 
 
 def assert_close(ours, theirs):
@@ -122,10 +113,11 @@ def compiled(model, backend="aot_eager"):
 
 @pytest.mark.each_torch
 @pytest.mark.parametrize("padding", PADDINGS)
-@pytest.mark.parametrize("name", [*DECODERS, "bert", "modernbert", "phimoe"])
+@pytest.mark.parametrize("name", [*DECODERS, "bert", "modernbert", "phimoe", "falcon"])
 def test_forward(name, padding, calls):
     assert_same_logits(*models(name), PADDINGS[padding])
     assert len(calls) == LAYERS
+    assert not features(calls)
 
 
 def test_decoder_made_bidirectional(calls):
@@ -146,6 +138,52 @@ def test_packed_by_positions(name, use_cache, calls):
     packed = ours(TOKENS, position_ids=PACKED_POSITIONS, use_cache=use_cache)
     assert_close(packed.logits, logits_one_by_one(eager, TOKENS))
     assert len(calls) == LAYERS
+
+
+@pytest.mark.parametrize("start", [0, 2])
+@pytest.mark.parametrize("padding", [None, "none", "right"])
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_packed_by_positions_whatever_the_padding(name, padding, start, calls):
+    ours, eager = models(name)
+    mask = PADDINGS.get(padding)
+    real = torch.ones_like(TOKENS).bool() if mask is None else mask.bool()
+    logits = ours(TOKENS, mask, position_ids=(PACKED_POSITIONS + start) * real).logits
+    pieces = (t.split(PACKED_LENGTHS, dim=1) for t in (TOKENS, real, PACKED_POSITIONS + start))
+    alone = [eager(tokens, mask, position_ids=at).logits for tokens, mask, at in zip(*pieces, strict=True)]
+    assert_close(logits[real], torch.cat(alone, dim=1)[real])
+    assert features(calls) == ({"key_ranges"} if padding == "right" else set())
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+@pytest.mark.parametrize(
+    "positions",
+    [torch.arange(LENGTH) // 4, torch.zeros(LENGTH, dtype=torch.long), torch.tensor([0, 1, 2, 0, 1, 3] * 2)],
+    ids=["repeat", "constant", "skip"],
+)
+def test_other_positions_pack_nothing(name, positions):
+    assert_same_logits(*models(name), position_ids=positions[None])
+
+
+def test_each_row_is_packed_or_not_by_itself():
+    ours, eager = models("llama")
+    positions = torch.stack([PACKED_POSITIONS[0], torch.arange(LENGTH) // 4, torch.arange(LENGTH)])
+    logits = ours(TOKENS, position_ids=positions).logits
+    assert_close(logits[:1], logits_one_by_one(eager, TOKENS[:1]))
+    assert_close(logits[1:], eager(TOKENS[1:], position_ids=positions[1:]).logits)
+
+
+def test_positions_are_read_again_in_each_forward_pass():
+    ours, eager = models("bert")
+    positions = PACKED_POSITIONS.clone()
+    ours(TOKENS, position_ids=positions)
+    assert_same_logits(ours, eager, position_ids=positions.copy_(torch.arange(LENGTH)))
+
+
+def test_a_decoders_positions_do_not_cut_the_encoders_states():
+    ours, eager = models("bert", is_decoder=True, add_cross_attention=True)
+    inputs = {"encoder_hidden_states": torch.randn(3, LENGTH, SIZES["hidden_size"])}
+    packed = ours.bert(TOKENS, position_ids=PACKED_POSITIONS, **inputs)[0]
+    assert_close(packed, torch.cat([eager.bert(piece, **inputs)[0] for piece in TOKENS.split(PACKED_LENGTHS, 1)], 1))
 
 
 @pytest.mark.parametrize("name", [*DECODERS, "bert"])
@@ -229,13 +267,16 @@ def test_packed_in_one_graph(name, calls):
     packed = compiled(ours, "eager")(TOKENS, position_ids=PACKED_POSITIONS, use_cache=False)
     assert_close(packed.logits, logits_one_by_one(eager, TOKENS))
     assert len(calls) == LAYERS
+    assert not features(calls)
 
 
 @pytest.mark.cpu_only
 def test_padded_encoder_in_one_graph(calls):
     ours, eager = models("bert")
-    assert_same_logits(compiled(ours), eager, RIGHT)
-    assert len(calls) == LAYERS
+    ours = compiled(ours)
+    for padding in (RIGHT, HOLES):
+        assert_same_logits(ours, eager, padding)
+    assert len(calls) == 2 * LAYERS
 
 
 @pytest.fixture
@@ -278,43 +319,78 @@ def test_generate_batch(name, calls, batching_anywhere):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "bert"])
-def test_holes_take_the_dense_route(name):
-    with leaves_the_ops():
-        assert_same_logits(*models(name), HOLES)
+def test_holes(name, calls):
+    assert_same_logits(*models(name), HOLES)
+    assert [call.attn_mask.shape for call in calls] == [(3, 1, 1, LENGTH)] * LAYERS
 
 
-def test_generating_after_right_padding_makes_holes():
+def test_generating_after_right_padding_makes_holes(calls):
     padding = RIGHT[[0, 1, 1]]  # a padded query whose window held no key would have no right answer
-    with leaves_the_ops():
-        assert_same_generation(*models("qwen2"), padding, cache_implementation="static")
+    assert_same_generation(*models("qwen2"), padding, cache_implementation="static")
+    assert len(calls) == LAYERS * GREEDY["max_new_tokens"]
 
 
 @pytest.mark.cpu_only
-def test_holes_raise_in_a_graph():
-    with pytest.raises(RuntimeError, match="holes or blocks"):
-        compiled(models("llama")[0])(TOKENS, attention_mask=HOLES)
+def test_holes_in_a_graph(calls):
+    ours, eager = models("qwen2")
+    assert_same_logits(compiled(ours, "eager"), eager, HOLES)
+    assert len(calls) == LAYERS
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
-def test_users_own_mask(dtype):
+def test_users_own_mask(dtype, calls):
     ours, eager = models("gemma2")
     seen = (torch.rand(3, 1, LENGTH, LENGTH) < 0.5) | torch.eye(LENGTH, dtype=torch.bool)
     bias = seen.float().log()
-    with leaves_the_ops():
-        logits = ours(TOKENS, attention_mask=seen if dtype == torch.bool else bias).logits
+    logits = ours(TOKENS, attention_mask=seen if dtype == torch.bool else bias).logits
     assert_close(logits, eager(TOKENS, attention_mask=bias).logits)
+    assert len(calls) == LAYERS
 
 
-def test_chunked_attention():
+def test_chunked_attention(calls):
     ours, eager = models("llama4_text")
-    with leaves_the_ops():
-        assert_same_logits(ours, eager, PADDINGS["left"])
+    assert_same_logits(ours, eager, PADDINGS["left"])
+    assert_same_generation(ours, eager, PADDINGS["left"])
+    assert features(calls) == {"key_ranges"}
     assert_same_logits(compiled(ours, "eager"), eager, PADDINGS["left"])
 
 
-def test_position_bias():
-    with leaves_the_ops():
-        assert_same_generation(*models("t5", decoder_start_token_id=1), RIGHT)
+@pytest.mark.each_torch
+@pytest.mark.cpu_only
+def test_an_image_in_eager_and_compiled_code(calls):
+    text = SIZES | WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]}
+    vision = dict.fromkeys(("hidden_size", "intermediate_size", "num_attention_heads", "image_size"), 2)
+    config = transformers.Gemma3Config(
+        text_config=text,
+        vision_config=vision | {"patch_size": 1, "num_hidden_layers": 0},
+        mm_tokens_per_image=4,
+        image_token_index=1,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    is_image = ((torch.arange(LENGTH) // 4) == 1).expand(3, -1)
+    inputs = {"token_type_ids": is_image.long(), "pixel_values": torch.randn(3, 3, 2, 2), "use_cache": False}
+    inputs |= {"input_ids": TOKENS.masked_fill(is_image, 1), "position_ids": torch.arange(LENGTH)[None]}
+    model.set_attn_implementation("eager")
+    wanted = model(**inputs).logits
+    model.set_attn_implementation("attn_ops")
+    assert_close(model(**inputs).logits, wanted)
+    assert features(calls) == {"key_ranges"}
+    assert_close(torch.compile(model, backend="eager")(**inputs).logits, wanted)
+    assert len(calls) == 2 * LAYERS
+
+
+def test_position_bias(calls):
+    assert_same_generation(*models("t5", decoder_start_token_id=1), RIGHT)
+    assert len(calls) == LAYERS + 2 * LAYERS * GREEDY["max_new_tokens"]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.each_torch
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "data2vec-vision", "qwen2_vl"])
+def test_a_sample_of_all_architectures(name):
+    """Keys that an indexer selects; a mask that the model extends; a table of classes; a packed vision tower."""
+    verdict = compare(name)
+    assert verdict.ours == "runs on the ops" and "differs" not in verdict.detail, verdict
 
 
 def test_offsets_are_refused_with_a_cache_that_holds_tokens():
@@ -332,29 +408,42 @@ def test_a_jit_trace_without_padding_still_reads_its_mask():
     assert_close(traced(padding)[padding.bool()], eager(TOKENS, padding).logits[padding.bool()])
 
 
-def test_offsets_with_padding():
+def test_offsets_with_padding(calls):
     ours, eager = models("llama")
     offsets = torch.tensor([0, 7, 8, LENGTH], dtype=torch.int32)
     padding = (torch.arange(LENGTH) < LENGTH - 1)[None]
-    with leaves_the_ops():
-        logits = ours(TOKENS[:1], padding, PACKED_POSITIONS, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
+    logits = ours(TOKENS[:1], padding, PACKED_POSITIONS, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
     assert_close(logits[padding], logits_one_by_one(eager, TOKENS[:1])[padding])
+    assert features(calls) == {"key_ranges"}
 
 
 @pytest.mark.parametrize(
-    "overlay",
+    ("overlay", "option"),
     [
-        {"or_mask_function": lambda batch, head, query, key: (query == 7) & (key == 9)},
-        {"and_mask_function": lambda batch, head, query, key: (query != LENGTH - 1) | (key != 2)},
-        {"block_sequence_ids": torch.tensor([[-1] * 4 + [0] * 3 + [-1] * 5]).expand(3, -1)},
+        ({"or_mask_function": lambda batch, head, query, key: (query == 7) & (key == 9)}, "attn_mask"),
+        ({"and_mask_function": lambda batch, head, query, key: (query != LENGTH - 1) | (key != 2)}, "attn_mask"),
+        ({"and_mask_function": lambda batch, head, query, key: key >= query // 2}, "key_ranges"),
+        ({"block_sequence_ids": torch.tensor([[-1] * 4 + [0] * 3 + [-1] * 5]).expand(3, -1)}, "key_ranges"),
+        ({"block_sequence_ids": torch.tensor([[-1, 0, -1] * 4]).expand(3, -1)}, "attn_mask"),
     ],
-    ids=lambda overlay: next(iter(overlay)),
 )
-def test_overlays_give_the_eager_mask(overlay, monkeypatch):
+@pytest.mark.parametrize("readable", [True, False])
+def test_overlays_give_the_eager_mask(overlay, option, readable, monkeypatch):
     monkeypatch.setattr(_masks, "ENTRIES_AT_ONCE", 5 * TOKENS.numel())  # compare 5 rows at a time
-    create = transformers.masking_utils.create_causal_mask
-    embeddings = torch.zeros(3, LENGTH, 1)
-    assert torch.equal(*(create(model.config, embeddings, None, None, **overlay) for model in models("llama")))
+    monkeypatch.setattr(_masks, "can_read_values", lambda device: readable)
+    create, embeddings = transformers.masking_utils.create_causal_mask, torch.zeros(3, LENGTH, 1)
+    band, wanted = (create(model.config, embeddings, RIGHT, None, **overlay) for model in models("llama"))
+    assert features([band]) == {option if readable else "attn_mask"}
+    assert torch.equal(band, wanted)
+
+
+def test_a_mask_is_built_only_when_a_model_computes_with_it():
+    q, v = torch.zeros(1, 1, 3, 8), torch.arange(3.0).view(1, 1, 3, 1)
+    mask = transformers.AttentionMaskInterface()["attn_ops"](1, 3, 3).to("cpu")
+    assert mask.built is None
+    mask[..., 2, 0] = -torch.inf
+    out, _ = transformers.AttentionInterface()["attn_ops"](None, q, q, v, mask)
+    assert out.flatten().tolist() == [0, 0.5, 1.5]
 
 
 @pytest.mark.parametrize(
@@ -363,6 +452,7 @@ def test_overlays_give_the_eager_mask(overlay, monkeypatch):
         ({"attention_mask": torch.ones(3, 1, LENGTH, LENGTH, dtype=torch.long)}, TypeError, "must be bool"),
         ({"output_attentions": True}, NotImplementedError, "output_attentions"),
         ({"indices": TOKENS}, NotImplementedError, "passes indices"),
+        ({"head_mask": TOKENS}, NotImplementedError, "passes head_mask"),
     ],
 )
 def test_refuses_what_would_go_wrong(inputs, error, message):
@@ -385,9 +475,16 @@ def test_batching_function_refuses_other_calls():
         transformers.AttentionInterface()["paged|attn_ops"](None, q, q, q, None)
 
 
-def test_model_with_attention_of_its_own_raises():
-    with pytest.raises((NotImplementedError, AttributeError), match="works on its attention mask itself"):
-        build("bloom", "attn_ops")(TOKENS)
+def test_model_with_attention_of_its_own_gets_the_eager_mask(calls):
+    assert_same_generation(*models("bloom"), PADDINGS["left"])
+    assert not calls
+
+
+@pytest.mark.parametrize("alibi", [False, True])
+def test_model_with_a_table_of_attention_classes(alibi, calls):
+    ours = pickle.loads(pickle.dumps(build("falcon", "attn_ops", alibi=alibi)))
+    assert_same_generation(ours, build("falcon", "sdpa", alibi=alibi), PADDINGS["left"])  # eager adds ALiBi twice
+    assert len(calls) == LAYERS * GREEDY["max_new_tokens"]
 
 
 def gradients(model, **inputs):
@@ -395,6 +492,23 @@ def gradients(model, **inputs):
     with torch.enable_grad():
         model(TOKENS, labels=TOKENS.masked_fill(RIGHT == 0, -100), **inputs).loss.backward()
     return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+def test_pytorch_trains_heads_that_are_too_wide(name, calls):
+    ours, eager = models(name, head_dim=264, initializer_range=0.05)
+    with pytest.warns(UserWarning, match="too wide"):
+        assert_close(*(gradients(model, attention_mask=RIGHT) for model in (ours, eager)))
+    assert not calls
+    assert_same_logits(ours, eager, RIGHT)
+    assert len(calls) == LAYERS
+
+
+def test_position_bias_gets_its_gradient(calls):
+    assert_close(
+        *(gradients(m, attention_mask=RIGHT) for m in models("t5", decoder_start_token_id=1, dropout_rate=0.0))
+    )
+    assert len(calls) == 3 * LAYERS
 
 
 @pytest.mark.parametrize("name", [*DECODERS, "bert"])
@@ -490,6 +604,16 @@ def test_gpu_packs_by_positions(calls):
     packed = ours(TOKENS.to("cuda"), position_ids=PACKED_POSITIONS.to("cuda"), use_cache=False)
     assert_close_in_float16(packed.logits, logits_one_by_one(exact, TOKENS))
     assert len(calls) == LAYERS
+
+
+@pytest.mark.gpu
+def test_gpu_takes_holes_and_packing_with_padding(calls):
+    ours, exact = on_gpu("llama")
+    real = HOLES.bool()
+    logits = ours(TOKENS.to("cuda"), HOLES.to("cuda"), position_ids=PACKED_POSITIONS.to("cuda")).logits
+    pieces = zip(TOKENS.split(PACKED_LENGTHS, 1), HOLES.split(PACKED_LENGTHS, 1), strict=True)
+    assert_close_in_float16(logits[real], torch.cat([exact(*piece).logits for piece in pieces], dim=1)[real])
+    assert features(calls) == {"attn_mask", "key_ranges"}
 
 
 @pytest.mark.gpu

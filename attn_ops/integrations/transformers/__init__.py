@@ -2,7 +2,7 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attn_ops.integrations.transformers import _attention, _batching, _masks
+from attn_ops.integrations.transformers import _attention, _batching, _masks, _tables
 
 __all__ = ["register"]
 
@@ -12,3 +12,4 @@ def register() -> None:
     AttentionInterface.register("attn_ops", _attention.attend)
     AttentionInterface.register("paged|attn_ops", _batching.attend)  # what generate_batch switches to
     AttentionMaskInterface.register("attn_ops", _masks.make_mask)  # without one, transformers drops every mask
+    _tables.register()

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 import attn_ops
-from attn_ops.integrations.transformers import _batching, _dense
+from attn_ops.integrations.transformers import _batching, _wide
 from attn_ops.integrations.transformers._band import Band
 from attn_ops.integrations.transformers._options import score_options
-from attn_ops.integrations.transformers._packing import segments_of
+from attn_ops.integrations.transformers._packing import offsets_by_positions, ranges_of
+from attn_ops.integrations.transformers._sparse import selected_keys
+
+Shape = tuple[int, int, int, int]  # [B, 1, Sq, Sk]
 
 
-def _band_without_mask(module: torch.nn.Module, shape: tuple[int, int, int, int], arguments: dict[str, Any]) -> Band:
+def _band_without_mask(module: Any, query: Tensor, shape: Shape, arguments: dict[str, Any]) -> Band:
     causal = arguments.get("is_causal")
     causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
     if causal and shape[2] not in (1, shape[3]) and arguments.get("cu_seq_lens_q") is None:
@@ -21,62 +24,100 @@ def _band_without_mask(module: torch.nn.Module, shape: tuple[int, int, int, int]
         )
     window = arguments.get("sliding_window")
     reach = -1 if window is None else window - 1
-    return Band(shape, causal, reach, -1 if causal else reach)
+    return Band(shape, query.dtype, query.device, causal, reach, -1 if causal else reach)
 
 
-def _check_mask(mask: object, shape: tuple[int, int, int, int]) -> None:
-    if isinstance(mask, Band):
-        if mask.shape != shape:
-            raise ValueError(f"the attention mask was made for shape {list(mask.shape)}, but must be {list(shape)}")
-    elif not isinstance(mask, Tensor) or mask.ndim != 4:
+def _band_of_tensor(mask: object, query: Tensor, shape: Shape) -> Band:
+    """A user's mask, or one that the model has computed with."""
+    mask = mask.tensor() if isinstance(mask, Band) else mask
+    if not isinstance(mask, Tensor) or mask.ndim not in (3, 4):
         found = f"has shape {list(mask.shape)}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
         raise NotImplementedError(f"the mask that reached attention {found}, but must be a tensor [B, 1 or H, Sq, Sk]")
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"a 4-D attention_mask has dtype {mask.dtype}, but must be bool, or a float to add to scores")
+    return Band(shape, query.dtype, mask.device, causal=False, attn_mask=mask)
 
 
-def _bias(q: Tensor, k: Tensor, mask: Band | Tensor, arguments: dict[str, Any]) -> Tensor:
-    """All that is added to the scores, `[B, 1 or H, Sq, Sk]`."""
-    batch, _, q_length, _ = q.shape
-    bias = _dense.additive(mask.visible(0, q_length, q.device) if isinstance(mask, Band) else mask, q.dtype)
-    if arguments.get("position_bias") is not None:
-        bias = _dense.additive(bias + arguments["position_bias"], q.dtype)
-    if (offsets_q := arguments.get("cu_seq_lens_q")) is not None:
-        if q_length != k.shape[2]:
-            raise NotImplementedError("cu_seq_lens_q cannot be combined with a static cache, or one that holds tokens")
-        offsets_k = arguments.get("cu_seq_lens_k")
-        of_queries = segments_of(offsets_q, batch, q_length)
-        of_keys = of_queries if offsets_k is None else segments_of(offsets_k, batch, q_length)
-        bias = torch.where(of_queries[:, None, :, None] == of_keys[:, None, None], bias, torch.finfo(q.dtype).min)
-    return bias
+def _is_cross_attention(module: Any) -> bool:
+    """Of a module that is not causal. It may be handed the decoder's positions."""
+    flagged = getattr(module, "is_decoder", False) or getattr(module, "is_cross_attention", False)
+    return bool(flagged) or "Cross" in type(module).__name__
+
+
+def _own_offsets(module: Any, band: Band, positions: Tensor | None) -> Tensor | None:
+    """Given a cache or a padding mask, and in an encoder, transformers shows positions only to the attention."""
+    batch, _, length, kv_length = band.shape
+    if band.cu_seqlens is not None or positions is None or length != kv_length or length == 1:
+        return band.cu_seqlens
+    if positions.shape not in ((1, length), (batch, length)) or positions.is_floating_point():
+        return None
+    if band.padding is not None and band.padding.shape[1] != length:
+        return None
+    if not (band.causal or getattr(module, "is_causal", False)) and _is_cross_attention(module):
+        return None
+    return offsets_by_positions(positions, band.padding, batch, getattr(module, "layer_idx", None))
+
+
+def _combine(a: Tensor | None, b: Tensor) -> Tensor:
+    """Of two masks, each bool or additive."""
+    if a is None:
+        return b
+    if a.dtype == torch.bool:
+        return a & b if b.dtype == torch.bool else torch.where(a, b, -torch.inf)
+    return torch.where(b, a, -torch.inf) if b.dtype == torch.bool else a + b
+
+
+def _within(ranges: Tensor, others: Tensor | None) -> Tensor:
+    if others is None:
+        return ranges
+    return torch.stack(
+        [torch.maximum(ranges[..., 0], others[..., 0]), torch.minimum(ranges[..., 1], others[..., 1])], -1
+    )
+
+
+_DENSE_ONLY = ("seq_ends", "q_positions", "key_ranges", "attn_mask")
 
 
 def attend(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Band | Tensor | None,
-    **arguments: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Band | Tensor | None, **arguments: Any
 ) -> tuple[Tensor, None]:
     """query, key and value are `[B, heads, S, D]`. Returns `[B, Sq, H, Dv]`, and no weights."""
     if "write_index" in arguments:  # generate_batch, when this function stands under one of transformers' own names
         return _batching.attend(module, query, key, value, attention_mask, **arguments)
-    options = score_options(query.shape[-1], arguments)
-    shape = (query.shape[0], 1, query.shape[2], key.shape[2])
-    mask = _band_without_mask(module, shape, arguments) if attention_mask is None else attention_mask
-    _check_mask(mask, shape)
+    scores = score_options(arguments)
+    batch, heads, q_length, _ = query.shape
+    shape, device = (batch, 1, q_length, key.shape[2]), query.device
     offsets_q, offsets_k = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
-    if (
-        not isinstance(mask, Band)
-        or arguments.get("position_bias") is not None
-        or (offsets_q is not None and attention_mask is not None and not mask.takes_offsets)
-    ):
-        return _dense.attend(query, key, value, _bias(query, key, mask, arguments), **options), None
+    is_tensor = False
+    if isinstance(attention_mask, Band) and attention_mask.built is None and attention_mask.shape == shape:
+        band = attention_mask
+    elif attention_mask is None:
+        band = _band_without_mask(module, query, shape, arguments)
+    else:
+        band, is_tensor = _band_of_tensor(attention_mask, query, shape), True
+    options = band.options(device)
 
-    q, k, v = (t.transpose(1, 2) for t in (query, key, value))
-    options.update(mask.options(q.device))
-    if offsets_q is None and (offsets := mask.offsets(arguments.get("position_ids"))) is not None:
-        offsets_q, offsets_k = offsets.to(q.device), None
-    if offsets_q is None:
-        return attn_ops.prefill(q, k, v, **options), None
-    out = attn_ops.prefill(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), offsets_q, offsets_k, **options)
-    return out.unflatten(0, q.shape[:2]), None
+    if offsets_q is not None:
+        if attention_mask is not None and q_length != shape[3] and (band.causal or getattr(module, "is_causal", False)):
+            raise NotImplementedError("cu_seq_lens_q cannot be combined with a static cache, or one that holds tokens")
+    elif q_length > 1 and not is_tensor:
+        offsets_q, offsets_k = _own_offsets(module, band, arguments.get("position_ids")), None
+    if (selected := selected_keys(module, heads, shape[3], arguments)) is not None:
+        options["attn_mask"] = _combine(options.get("attn_mask"), selected)
+    if (bias := arguments.get("position_bias")) is not None:
+        options["attn_mask"] = _combine(options.get("attn_mask"), bias)
+
+    is_too_wide = _wide.is_too_wide(query, key, value)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if offsets_q is not None:
+        offsets_q, offsets_k = offsets_q.to(device), None if offsets_k is None else offsets_k.to(device)
+        if not is_too_wide and not any(name in options for name in _DENSE_ONLY):
+            packed = (t.flatten(0, 1) for t in (q, k, v))
+            return attn_ops.prefill(*packed, offsets_q, offsets_k, **options, **scores).unflatten(0, q.shape[:2]), None
+        ranges = ranges_of(offsets_q, offsets_q if offsets_k is None else offsets_k, shape)
+        options["key_ranges"] = _within(ranges, options.get("key_ranges"))
+    if is_too_wide:
+        mask = options.pop("attn_mask", None)
+        seen = Band(shape, query.dtype, device, **{"causal": True, **options}).visible(0, q_length)
+        return _wide.attend(query, key, value, _combine(mask, seen), **scores), None
+    return attn_ops.prefill(q, k, v, **options, **scores), None

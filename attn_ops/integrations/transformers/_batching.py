@@ -21,9 +21,10 @@ def attend(
     """query, key and value are `[1, heads, T, D]`. Any mask only repeats the offsets. Returns `[1, T, H, Dv]`."""
     if "write_index" not in arguments:
         raise ValueError('"paged|attn_ops" is for generate_batch, and ignores masks. Use "attn_ops" for other calls')
-    options = score_options(query.shape[-1], arguments)
+    options = score_options(arguments)
     layer_type = _layer_type(module.config, module.layer_idx)
-    if layer_type not in ("full_attention", "sliding_attention") or arguments.get("position_bias") is not None:
+    has_mask = any(arguments.get(name) is not None for name in ("position_bias", "indices", "block_indices"))
+    if layer_type not in ("full_attention", "sliding_attention") or has_mask:
         raise NotImplementedError("in generate_batch, attn_ops serves only full and sliding attention, with no bias")
     if layer_type == "sliding_attention":
         options["window_left"] = module.config.sliding_window - 1

@@ -1,0 +1,1 @@
+"""Every architecture of transformers, shrunk and random, against its eager attention."""

@@ -1,0 +1,143 @@
+"""One architecture under eager, sdpa and attn_ops, with the same weights."""
+
+import copy
+from functools import cache
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+from transformers.models.auto import modeling_auto
+
+from attn_ops._ops import run
+
+from .shrink import configs
+from .uses import uses_of
+
+MAX_PARAMETERS = 150_000_000
+TOLERANCE = 1e-3  # of a result's norm
+FIRST_CHOICES = ("FOR_IMAGE_TEXT_TO_TEXT_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_SPEECH_SEQ_2_SEQ_", "FOR_CAUSAL_LM_", "")
+
+
+class Verdict(NamedTuple):
+    ours: str  # "runs on the ops", "ignores the setting", "fails", "wrong", or "not built"
+    sdpa: bool = False  # whether that runs it
+    detail: str = ""
+
+
+@cache
+def model_classes():
+    """For each architecture, a class that generates if there is one."""
+    first = [f"MODEL_{kind}MAPPING_NAMES" for kind in FIRST_CHOICES]
+    classes = {}
+    for table in first + sorted(name for name in vars(modeling_auto) if name.endswith("_MAPPING_NAMES")):
+        if table.startswith("MODEL_"):
+            for name, found in getattr(modeling_auto, table).items():
+                is_encoder = (
+                    table == "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
+                    and name in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+                )
+                if not is_encoder:
+                    classes.setdefault(name, found if isinstance(found, str) else found[0])
+    return dict(sorted(classes.items()))
+
+
+def _build(kind, config, implementation):
+    torch.manual_seed(0)
+    options = {"attn_implementation": implementation, "experts_implementation": "eager", "dtype": torch.float32}
+    return kind._from_config(copy.deepcopy(config), **options).eval()
+
+
+def _randomise(model):
+    """The default weights leave attention nearly uniform, or gate it off."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.normal_(std=module.in_features**-0.5)
+    for weight in model.parameters():
+        if weight.is_floating_point() and weight.abs().max() < 0.1:
+            weight.normal_(std=0.1)
+
+
+def _run(use, model):
+    torch.manual_seed(0)
+    return use(model)
+
+
+def _reference(kind, config):
+    """The eager model, and for each use that fits it, that use and its results."""
+    with torch.device("meta"):
+        size = sum(weight.numel() for weight in _build(kind, config, "eager").parameters())
+    if size > MAX_PARAMETERS:
+        raise MemoryError(f"{size} parameters")
+    model, wanted, errors = _build(kind, config, "eager"), {}, []
+    _randomise(model)
+    for name, attempts in uses_of(model).items():
+        for use in attempts:
+            try:
+                results = _run(use, model)
+            except Exception as error:
+                errors.append(error)
+                continue
+            if results and not any(t.isnan().any() for t in results):
+                wanted[name] = use, results
+                break
+    if "forward" not in wanted:
+        raise errors[0] if errors else ValueError("no input fits")
+    return model, wanted
+
+
+def _results(kind, config, implementation, eager, wanted):
+    with no_init_weights():
+        model = _build(kind, config, implementation)
+    for name, t in (*eager.named_parameters(remove_duplicate=False), *eager.named_buffers(remove_duplicate=False)):
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, t if isinstance(t, torch.nn.Parameter) else t.clone())
+    return {name: _run(use, model) for name, (use, _) in wanted.items()}
+
+
+def _distance(results, wanted):
+    if [t.shape for t in results] != [t.shape for t in wanted]:
+        return float("inf")
+    pairs = [
+        [t.nan_to_num(torch.inf, 0, 0).clamp(-1e6, 1e6) for t in pair] for pair in zip(results, wanted, strict=True)
+    ]
+    return max(float((ours - theirs).norm() / (theirs.norm() + 1e-9)) for ours, theirs in pairs)
+
+
+def _describe(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+
+
+@torch.no_grad()
+def compare(name, **changes):
+    reasons = []
+    for config in configs(name, changes):
+        try:
+            kind = getattr(transformers, model_classes()[name])
+            eager, wanted = _reference(kind, config)
+            break
+        except Exception as error:
+            reasons.append(_describe(error))
+    else:
+        return Verdict("not built", detail=reasons[0] if reasons else "it has no default config")
+    try:
+        of_sdpa = _results(kind, config, "sdpa", eager, wanted)
+    except Exception:
+        of_sdpa = None
+    sdpa = of_sdpa is not None
+    try:
+        with mock.patch.object(run, "new_results", wraps=run.new_results) as calls:
+            ours = _results(kind, config, "attn_ops", eager, wanted)
+    except Exception as error:
+        return Verdict("fails", sdpa, _describe(error))
+    notes = []
+    for use, (_, results) in wanted.items():
+        if (distance := _distance(ours[use], results)) <= TOLERANCE:
+            notes.append(use)
+        elif sdpa and _distance(ours[use], of_sdpa[use]) <= TOLERANCE:
+            notes.append(f"{use} (equals sdpa, which differs from eager)")
+        else:
+            theirs = f", and sdpa by {_distance(of_sdpa[use], results):.2g}" if sdpa else ""
+            return Verdict("wrong", sdpa, f"{use} is off by {distance:.2g}{theirs}")
+    return Verdict("runs on the ops" if calls.called else "ignores the setting", sdpa, ", ".join(notes))

@@ -1,0 +1,105 @@
+"""Small configs from the default ones, by the names of their fields."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import transformers
+
+VOCABULARY, HEADS = 512, 2
+WIDTHS = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "hidden_dim", "emb_dim")
+HEAD_COUNTS = re.compile(r"(^|_)(num_|n_)?(attention_|query_)?heads?$|^n_head$")
+KV_HEAD_COUNTS = re.compile(r"(key_value|kv)_heads")
+DEPTHS = re.compile(r"^((num|n)_(\w+_)?layers?|\w*(en|de)coder_layers|depth)$")
+A_WIDTH = re.compile(r"size|dim|hidden|channels|d_model|width")
+NOT_A_WIDTH = re.compile(r"vocab|image|head|window|chunk|position|patch|codebook|block")
+
+# Small enough that windows, chunks and sparse selections hide some of a dozen tokens.
+AT_MOST = {
+    r"^(sliding_window|attention_chunk_size|local_attention|index_topk)$": 6,
+    r"^index_block_size$|^index_topk_blocks$": 2,
+    r"intermediate|ffn_(dim|hidden)|^d_ff$|mlp_dim|n_inner|lora_rank|feedforward": 64,
+    r"^(n|num|moe_num)_(routed_|local_|zero_)?experts$|^zero_expert_num$": 4,
+    r"experts_per_tok|^moe_(top_?)?k$|^top_k_experts$|^num_selected_experts$": 2,
+    r"^mm_tokens_per_image$": 4,
+    r"^(n_group|topk_group)$": 1,
+    r"^(mamba_)?chunk_size$|^mamba_d_state$|^ssm_state_size$": 16,
+}
+
+
+def _is_int(value):
+    return type(value) is int
+
+
+def _tables(fields):
+    yield fields
+    for value in fields.values():
+        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            yield from _tables(value)
+
+
+def _cap(fields, token_ids):
+    for name, value in fields.items():
+        if "token_id" in name or name.endswith(("token_index", "_id", "padding_idx")):
+            renumber = lambda old: token_ids.setdefault(old, VOCABULARY - 1 - len(token_ids))  # noqa: E731
+            if _is_int(value) and value >= VOCABULARY // 2:
+                fields[name] = renumber(value)
+            elif isinstance(value, list):
+                fields[name] = [renumber(old) if _is_int(old) and old >= VOCABULARY // 2 else old for old in value]
+        elif value is None and name == "num_experts_per_tok":
+            fields[name] = 2
+        elif _is_int(value) and "vocab_size" in name:
+            fields[name] = min(value, VOCABULARY)
+        elif _is_int(value):
+            fields[name] = min([value] + [limit for pattern, limit in AT_MOST.items() if re.search(pattern, name)])
+
+
+def _narrow(fields, widths):
+    """Fewer heads of the same size, as rotary settings depend on that size."""
+    width = next((fields[name] for name in WIDTHS if _is_int(fields.get(name))), None)
+    counts = {name: n for name, n in fields.items() if _is_int(n) and name.endswith(("heads", "head"))}
+    own = [name for name in counts if HEAD_COUNTS.search(name) and not re.search("mamba|linear|index|value|kv", name)]
+    if width is None or not own or counts[own[0]] <= HEADS:
+        return
+    heads = counts[own[0]]
+    widths.setdefault(width, HEADS * (width // heads if width % heads == 0 else 64))
+    for name, count in counts.items():
+        if name in own:
+            fields[name] = min(count, HEADS)
+        elif KV_HEAD_COUNTS.search(name):
+            fields[name] = HEADS if count >= heads else 1
+        elif "mamba" in name:
+            fields[name] = max(1, count * widths[width] // width)
+    if _is_int(fields.get("image_size")) and _is_int(fields.get("patch_size")) and "window_size" not in fields:
+        fields["image_size"] = min(fields["image_size"], 8 * fields["patch_size"])
+
+
+def _shorten(fields):
+    """Keeps a layer of each kind."""
+    for name, depth in list(fields.items()):
+        if DEPTHS.search(name) and _is_int(depth) and depth > 2:
+            lists = {key: value for key, value in fields.items() if isinstance(value, list) and len(value) == depth}
+            kinds = [value for value in lists.values() if isinstance(value[0], str)]
+            fields[name] = max([2] + [value.index(kind) + 1 for value in kinds for kind in value])
+            fields.update({key: value[: fields[name]] for key, value in lists.items()})
+
+
+def configs(name, changes) -> Iterator["transformers.PreTrainedConfig"]:
+    """Smallest first. Many fields depend on each other, so the first few may not make a working model."""
+    kind = transformers.CONFIG_MAPPING[name]
+    for narrow, shallow, capped in ((1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 0, 1), (1, 1, 0), (0, 1, 0), (0, 0, 0)):
+        with suppress(Exception):
+            fields, widths, token_ids = kind(**changes).to_dict(), {}, {}
+            for table in list(_tables(fields)):
+                if capped:
+                    _cap(table, token_ids)
+                if narrow:
+                    _narrow(table, widths)
+                if shallow:
+                    _shorten(table)
+            for table in _tables(fields):
+                for key, value in table.items():
+                    if _is_int(value) and A_WIDTH.search(key) and not NOT_A_WIDTH.search(key):
+                        table[key] = widths.get(value, value)
+            config = kind.from_dict(fields)
+            yield config
