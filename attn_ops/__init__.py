@@ -5,6 +5,7 @@ from types import ModuleType
 
 from attn_ops import _ops  # noqa: F401
 from attn_ops._api import (
+    append,
     decode,
     decode_with_lse,
     dropout_mask,
@@ -21,6 +22,7 @@ from attn_ops._explain import explain
 __version__ = "0.2.0"
 
 __all__ = [
+    "append",
     "decode",
     "decode_with_lse",
     "dropout_mask",

@@ -60,8 +60,10 @@ def _status(call: Callable[[], Tensor], expected: Tensor) -> str:
 def _other_calls(q: Tensor, k: Tensor, v: Tensor) -> dict[str, tuple[Tensor, ...]]:
     """Arguments for `explain`, from prefill's."""
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
+    caches, slots = (torch.empty_like(k), torch.empty_like(v)), torch.arange(TOKENS, device=q.device)
     return {
-        "write_cache": (k[0], v[0], torch.empty_like(k), torch.empty_like(v), torch.arange(TOKENS, device=q.device)),
+        "write_cache": (k[0], v[0], *caches, slots),
+        "append": (None, k[0], v[0], *caches, None, None, slots),
         "merge": (q, lse, q, lse),
         "prefill_backward": (q, k, v),
     }

@@ -169,6 +169,34 @@ def write_cache(
     call("write_cache", (k, v, k_cache, v_cache, slots, k_scale, v_scale, cache_dtype), {})
 
 
+def append(
+    q: Tensor | None,
+    k: Tensor,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    slots: Tensor | None = None,
+    positions: Tensor | None = None,
+    seq_lens: Tensor | None = None,
+    block_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    interleaved: bool = False,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    cache_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Rotate q and k by the tables `cos` and `sin`, `[positions, rotary_dim / 2]`, and store k and v, in one kernel.
+
+    Tokens go to `slots` `[T]`, as in `write_cache`, and stand at `positions` `[T]`. Or they go behind sequences that so
+    far hold `seq_lens` `[B]` keys, and q, k and v are shaped as `paged`'s q. Returns the rotated q and the new lengths,
+    each of which is empty if its input is None.
+    """
+    rest = cos, sin, slots, positions, seq_lens, block_table, cu_seqlens, interleaved, k_scale, v_scale, cache_dtype
+    return call("append", (q, k, v, k_cache, v_cache, *rest), {})
+
+
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     """Combine the `(out, lse)` results over two disjoint sets of keys. Only one side should have had `sinks`."""
     return call("merge", (out_a, lse_a, out_b, lse_b), {})

@@ -14,6 +14,7 @@ from attn_ops._backends.choice import choose, reasons_against_others
 from attn_ops._ops.run import CHECKS, process_backend
 from attn_ops._problem import (
     LOWERINGS,
+    Append,
     Backward,
     CacheWrite,
     Call,
@@ -57,6 +58,7 @@ _CALLS: dict[str, Callable[..., Call]] = {
     "prefill_backward": partial(_backward, Backward),
     "prefill_mask_backward": partial(_backward, MaskBackward),
     "write_cache": CacheWrite,
+    "append": Append,
     "merge": Merge,
 }
 

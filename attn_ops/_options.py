@@ -13,7 +13,7 @@ from torch import Tensor
 from attn_ops._require import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, need_dtype, need_shape, wrong_shape
 
 if TYPE_CHECKING:
-    from attn_ops._problem import CacheWrite, Problem
+    from attn_ops._problem import Problem, Write
 
 BACKEND_NAMES = ("auto", "cuda", "triton", "torch", "flash")
 MAX_DRAFT = 64
@@ -66,7 +66,7 @@ def one_int64(name: str, t: Tensor, p: object = None) -> None:
         raise wrong_shape(name, t, "a tensor of one element")
 
 
-def _fp8_scale(name: str, t: Tensor, call: "Problem | CacheWrite") -> None:
+def _fp8_scale(name: str, t: Tensor, call: "Problem | Write") -> None:
     if call.stored_dtype not in FP8_DTYPES:
         raise ValueError(f"{name} was given for a {call.stored_dtype} cache, but is for fp8 caches only")
     need_dtype(name, t, (torch.float32,))

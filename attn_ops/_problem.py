@@ -1,4 +1,4 @@
-"""The descriptions of calls: attention, its backward pass, a cache write and a merge.
+"""The descriptions of calls: attention, its backward pass, cache writes and a merge.
 
 Every attention op lowers to the same three questions: where a sequence's queries are, where its keys are, and which
 keys a row sees. Dense keys and contiguous caches are paged caches with one page a sequence; packed keys are one
@@ -263,21 +263,18 @@ LOWERINGS: dict[str, Callable[..., Problem]] = {
 }
 
 
-@dataclass
-class CacheWrite:
-    """`write_cache`'s arguments, in its order."""
+class Write:
+    """What the calls that store keys and values have in common."""
 
-    kind = "write_cache"
     backend = "auto"
 
     k: Tensor
     v: Tensor | None
     k_cache: Tensor
     v_cache: Tensor | None
-    slots: Tensor
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
-    cache_dtype: torch.dtype | None = None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    cache_dtype: torch.dtype | None
 
     def signature(self) -> Hashable:
         return tuple(_describe(vars(self).values()))
@@ -290,16 +287,90 @@ class CacheWrite:
         return self.k
 
     @property
-    def is_empty(self) -> bool:
-        return not (self.slots.numel() and self.k_cache.numel())
-
-    @property
     def kv_heads(self) -> int:
         return self.k_cache.shape[2]
 
     @property
     def stored_dtype(self) -> torch.dtype:
         return self.cache_dtype or self.k_cache.dtype
+
+
+@dataclass
+class CacheWrite(Write):
+    """`write_cache`'s arguments, in its order."""
+
+    kind = "write_cache"
+
+    k: Tensor
+    v: Tensor | None
+    k_cache: Tensor
+    v_cache: Tensor | None
+    slots: Tensor
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    cache_dtype: torch.dtype | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.slots.numel() and self.k_cache.numel())
+
+    def row_strides(self, t: Tensor) -> tuple[int, ...]:
+        return (0, *t.stride())
+
+
+@dataclass
+class Append(Write):
+    """`append`'s arguments, in its order. The properties are meaningful once `check_append` has passed."""
+
+    kind = "append"
+
+    q: Tensor | None
+    k: Tensor
+    v: Tensor | None
+    k_cache: Tensor
+    v_cache: Tensor | None
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    slots: Tensor | None = None
+    positions: Tensor | None = None
+    seq_lens: Tensor | None = None
+    block_table: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    interleaved: bool = False
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    cache_dtype: torch.dtype | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.tokens, self.k_cache.numel(), self.capacity) or (self.slots is None and not self.batch)
+
+    @property
+    def tokens(self) -> int:
+        return self.k.shape[0] * (self.k.shape[1] if self.k.ndim == 4 else 1)
+
+    @property
+    def batch(self) -> int:
+        """0 with slots."""
+        return 0 if self.seq_lens is None else self.seq_lens.shape[0]
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether k's first dimension counts sequences, and not tokens."""
+        return self.slots is None and self.cu_seqlens is None
+
+    @property
+    def tokens_each(self) -> int:
+        """Of a dense call's sequences; otherwise all tokens."""
+        return self.k.shape[1] if self.k.ndim == 4 else 1 if self.is_dense else self.k.shape[0]
+
+    @property
+    def capacity(self) -> int:
+        return self.k_cache.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    def row_strides(self, t: Tensor) -> tuple[int, ...]:
+        """(sequence, token, head, column) strides of q, k or v."""
+        return t.stride() if t.ndim == 4 else (t.stride(0), 0, *t.stride()[1:]) if self.is_dense else (0, *t.stride())
 
 
 @dataclass
@@ -386,4 +457,5 @@ class Gradients(NamedTuple):
 Launch = Callable[[Problem, Tensor, Tensor | None], None]  # (problem, out, lse); lse is contiguous
 BackwardLaunch = Callable[[Problem, Results], Gradients]
 WriteLaunch = Callable[[CacheWrite], None]
+AppendLaunch = Callable[[Append, Tensor, Tensor], None]  # (append, rotated q, new lengths); both are contiguous
 MergeLaunch = Callable[[Merge, Tensor, Tensor], None]  # (merge, out, lse); both are contiguous

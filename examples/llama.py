@@ -32,16 +32,19 @@ PROMPTS = [
 def sdpa_logits(model: Llama, requests: list[Request]) -> Tensor:
     """The logits behind the same answers from PyTorch's attention: one whole sequence at a time, with no cache."""
 
+    def rotate(x: Tensor) -> Tensor:
+        (first, second), (cos, sin) = x.chunk(2, dim=-1), (t[:, None] for t in model.rotary_tables(len(x)))
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
     def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = (t.transpose(0, 1)[None] for t in (q, k, v))
+        q, k, v = (t.transpose(0, 1)[None] for t in (rotate(q), rotate(k), v))
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return out[0].transpose(0, 1)
 
     logits = []
     for request in requests:
         tokens = torch.tensor(request.prompt + request.answer[:-1], device=model.device)
-        positions = torch.arange(len(tokens), device=model.device)
-        logits.append(model(tokens, positions, [attention] * len(model.layers), slice(len(request.prompt) - 1, None)))
+        logits.append(model(tokens, [attention] * len(model.layers), slice(len(request.prompt) - 1, None)))
     return torch.stack(logits)
 
 

@@ -1,4 +1,4 @@
-"""A Llama over packed tokens, and its weights. Attention itself is passed in: llama_server.py has it."""
+"""A Llama over packed tokens, and its weights. Attention, with its rotary embedding, is passed in."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # q [T, H, D], k and v [T, Hk, D] -> [T, H, D]
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # q [T, H, D], k and v [T, Hk, D], unrotated -> [T, H, D]
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,6 @@ def rope_frequencies(config: Config) -> Tensor:
     return frequencies
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
-
-
 class Layer(nn.Module):
     """Weights are named as in Hugging Face checkpoints."""
 
@@ -61,10 +56,10 @@ class Layer(nn.Module):
         self.up_proj = nn.Linear(config.hidden, config.intermediate, bias=False)
         self.down_proj = nn.Linear(config.intermediate, config.hidden, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
+    def forward(self, x: Tensor, attention: Attention) -> Tensor:
         normed = self.input_layernorm(x)
         q, k, v = (p(normed).unflatten(1, (-1, self.head_size)) for p in (self.q_proj, self.k_proj, self.v_proj))
-        x = x + self.o_proj(attention(rotate(q, cos, sin), rotate(k, cos, sin), v).flatten(1))
+        x = x + self.o_proj(attention(q, k, v).flatten(1))
         normed = self.post_attention_layernorm(x)
         return x + self.down_proj(nn.functional.silu(self.gate_proj(normed)) * self.up_proj(normed))
 
@@ -83,16 +78,17 @@ class Llama(nn.Module):
         self.to(dtype).to_empty(device=device).requires_grad_(False)
         if config.tied_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
-        self.frequencies = rope_frequencies(config).to(device)  # not a buffer, so it stays float32
 
-    def forward(
-        self, tokens: Tensor, positions: Tensor, attentions: Sequence[Attention], rows: Tensor | slice
-    ) -> Tensor:
+    def rotary_tables(self, length: int) -> tuple[Tensor, Tensor]:
+        """cos and sin, `[length, D / 2]`, in float32 whatever the weights are."""
+        angles = torch.arange(length, device=self.device)[:, None] * rope_frequencies(self.config).to(self.device)
+        return angles.cos(), angles.sin()
+
+    def forward(self, tokens: Tensor, attentions: Sequence[Attention], rows: Tensor | slice) -> Tensor:
         """Logits for the given `rows` of `tokens` `[T]`. `attentions` has one function for each layer."""
-        angles = positions[:, None, None] * self.frequencies  # [T, 1, D / 2]
-        x, cos, sin = self.embed_tokens(tokens), angles.cos(), angles.sin()
+        x = self.embed_tokens(tokens)
         for layer, attention in zip(self.layers, attentions, strict=True):
-            x = layer(x, cos, sin, attention)
+            x = layer(x, attention)
         return self.lm_head(self.norm(x[rows]))
 
 

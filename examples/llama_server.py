@@ -39,6 +39,7 @@ class Server:
         self.waiting: deque[Request] = deque()
         self.running: dict[int, Request] = {}  # by the cache's sequence number, oldest first
         self.decoded_tokens, self.decode_seconds = 0, 0.0
+        self.cos, self.sin = model.rotary_tables(max_length)
         self.cache = PagedKVCache(
             layers=len(model.layers),
             kv_heads=model.config.kv_heads,
@@ -63,13 +64,13 @@ class Server:
         """Logits `[B, vocabulary]` after each sequence's last token. `tokens` `[T]` lie end to end, unpadded."""
 
         def attention(k_cache: Tensor, v_cache: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            torch.ops.attn.write_cache(k, v, k_cache, v_cache, step.slots)
+            q, _ = torch.ops.attn.append(q, k, v, k_cache, v_cache, self.cos, self.sin, step.slots, step.positions)
             return torch.ops.attn.paged(
                 q, k_cache, v_cache, step.block_table, step.seq_lens, step.cu_seqlens_q, backend=self.backend
             )
 
         last_rows = slice(None) if step.cu_seqlens_q is None else step.cu_seqlens_q[1:] - 1
-        return self.model(tokens, step.positions, [partial(attention, *kv) for kv in self.cache.layers], last_rows)
+        return self.model(tokens, [partial(attention, *kv) for kv in self.cache.layers], last_rows)
 
     def _schedule(self) -> dict[int, list[int]]:
         """Each sequence's next tokens. Older ones come first, so no prompt holds up an answer that has begun."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from attn_ops._backends.torch.rowwise import append
 from attn_ops._problem import Gradients, Problem, Results
 
 
@@ -24,5 +25,6 @@ LAUNCHES: dict[str, Callable] = {
     "backward": _differentiate,
     "mask_backward": lambda p, results: p.attn_mask.new_zeros(p.attn_mask.shape),
     "write_cache": lambda w: None,
+    "append": append,  # which still has results
     "merge": lambda m, out, lse: None,
 }

@@ -38,4 +38,4 @@ def check_not_copied(name: str, base: Tensor, mode: Any) -> None:
     if not statically_known_true(base.storage_offset() == 0):
         raise ValueError(f"{problem}, which goes wrong for an input with a storage offset. {remedy}")
     if name != "out":  # which is no larger than the result
-        warnings.warn(f"attn::write_cache: {problem} on every call. {remedy}", stacklevel=1)
+        warnings.warn(f"attn_ops: {problem} on every call. {remedy}", stacklevel=1)

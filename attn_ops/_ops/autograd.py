@@ -14,7 +14,7 @@ from attn_ops._ops.checks import check_attention
 from attn_ops._ops.functional import REAL_KERNELS, register_kernels
 from attn_ops._ops.schemas import LIBRARY
 from attn_ops._ops.seeds import seeded
-from attn_ops._problem import paged_problem
+from attn_ops._problem import Append, paged_problem
 from attn_ops._torch_private import any_requires_grad, apply_function, below_autograd, forward_ad_level
 
 # The keys of plain tensors with no mode active: nothing lies between autograd and the real kernel.
@@ -162,6 +162,24 @@ def _register_paged_into() -> None:
     LIBRARY.impl("paged_into", kernel, "Autograd", with_keyset=True)
 
 
+def _register_append() -> None:
+    """No gradient flows into a cache, so only the rotation is recorded."""
+    call = _below_autograd("append")
+
+    def recorded(keyset: torch.DispatchKeySet, args: tuple, options: dict) -> Any:
+        a = Append(*args)
+        inputs = [t for t in (a.q, a.cos, a.sin) if a.q is not None and t is not None and t.requires_grad]
+        if not inputs:
+            return call(keyset, args, options)
+        return apply_function(_WithoutGradient, lambda: call(keyset, args, options), _no_backward("append"), *inputs)
+
+    _register("append", recorded)
+
+
+def _no_backward(name: str) -> str:
+    return f"attn::{name} has no backward pass; call it under torch.no_grad() or torch.inference_mode()"
+
+
 def _register_autocast(name: str, device_type: str, key: str) -> None:
     """As SDPA does it. `register_autocast` would fix the dtype, and would cast alibi_slopes too."""
     op = getattr(torch.ops.attn, name).default
@@ -177,15 +195,14 @@ def _register_autocast(name: str, device_type: str, key: str) -> None:
 
 _register_with_gradients()
 for _op in ("decode", "decode_with_lse", "paged", "paged_with_lse"):
-    _register_without_gradient(
-        _op, f"attn::{_op} has no backward pass; call it under torch.no_grad() or torch.inference_mode()"
-    )
+    _register_without_gradient(_op, _no_backward(_op))
 for _op in ("prefill", "merge"):
     _register_without_gradient(f"_{_op}_backward", f"attn::{_op} has no second derivative")
 _register_without_gradient("_prefill_mask_backward", "attn::prefill has no second derivative")
 _register_paged_into()
+_register_append()
 # No gradient flows into a cache, and only a graph that autograd has already been through holds the private ops.
-for _op in ("write_cache", "_write_cache_placed", "_paged_into_placed", "_dropout_seed"):
+for _op in ("write_cache", "_write_cache_placed", "_append_placed", "_paged_into_placed", "_dropout_seed"):
     LIBRARY.impl(_op, torch.library.fallthrough_kernel, "Autograd")
 for _op in ("prefill", "prefill_with_lse"):
     _register_autocast(_op, "cuda", "AutocastCUDA")

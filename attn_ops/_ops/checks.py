@@ -1,10 +1,12 @@
 """Checks of shapes, dtypes, devices and options. Real and fake kernels share them, so they read no tensor's values."""
 
+from math import prod
+
 import torch
 from torch import Tensor
 
 from attn_ops._options import index_per_sequence, options_of
-from attn_ops._problem import Backward, CacheWrite, MaskBackward, Merge, Problem, key_dim, lse_dtype
+from attn_ops._problem import Append, Backward, CacheWrite, MaskBackward, Merge, Problem, Write, key_dim, lse_dtype
 from attn_ops._require import (
     FLOAT_DTYPES,
     FP8_DTYPES,
@@ -20,7 +22,7 @@ from attn_ops._require import (
 MAX_DIM, MAX_V_DIM = 576, 512
 
 
-def _check_options(op: str, call: Problem | CacheWrite) -> None:
+def _check_options(op: str, call: Problem | Write) -> None:
     for name, option in options_of(op).items():
         if option.check and (value := getattr(call, name)) is not None:
             option.check(name, value, call)
@@ -33,9 +35,7 @@ def _check_cache_shapes(k_cache: Tensor, v_cache: Tensor | None, lead: str) -> N
         raise wrong_shape("v_cache", v_cache, f"[{lead}, Hk, Dv], starting as k_cache does: {list(k_cache.shape[:3])}")
 
 
-def _check_cache_dtypes(
-    call: Problem | CacheWrite, dtype: torch.dtype, k_cache: Tensor, v_cache: Tensor | None
-) -> None:
+def _check_cache_dtypes(call: Problem | Write, dtype: torch.dtype, k_cache: Tensor, v_cache: Tensor | None) -> None:
     need_dtype("k_cache", k_cache, (dtype, *FP8_DTYPES, torch.uint8))
     if v_cache is not None:
         need_dtype("v_cache", v_cache, (k_cache.dtype,), ", as k_cache is")
@@ -50,6 +50,12 @@ def _check_offsets(name: str, offsets: Tensor) -> None:
     need_dtype(name, offsets, INDEX_DTYPES)
     if offsets.ndim != 1 or offsets.shape[0] < 1:
         raise wrong_shape(name, offsets, "[B + 1]")
+
+
+def _check_table(table: Tensor, batch: int) -> None:
+    need_dtype("block_table", table, INDEX_DTYPES)
+    if table.ndim != 2 or table.shape[0] != batch:
+        raise wrong_shape("block_table", table, f"[B, width] with B = {batch}")
 
 
 def _check_queries(p: Problem) -> None:
@@ -90,9 +96,7 @@ def _check_cached_keys(p: Problem) -> None:
         if p.pages != p.batch:
             raise wrong_shape("k_cache", p.k, f"[B, capacity, Hk, D] with q's B = {p.batch}")
         return
-    need_dtype("block_table", p.block_table, INDEX_DTYPES)
-    if p.block_table.ndim != 2 or p.block_table.shape[0] != p.batch:
-        raise wrong_shape("block_table", p.block_table, f"[B, width] with B = {p.batch}")
+    _check_table(p.block_table, p.batch)
     if p.page_size < 1:
         raise wrong_shape("k_cache", p.k, "[pages, page_size, Hk, D] with a positive page size")
 
@@ -146,28 +150,91 @@ def check_backward(call: Backward) -> None:
         raise ValueError("attn_mask is None or bool, but only an additive one has a gradient")
 
 
-def check_cache_write(w: CacheWrite) -> None:
-    need_one_device(vars(w))
-    if (w.v is None) != (w.v_cache is None):
-        missing, given = ("v", "v_cache") if w.v is None else ("v_cache", "v")
+def _need_together(**pair: Tensor | None) -> None:
+    given, missing = sorted(pair, key=lambda name: pair[name] is None)
+    if pair[missing] is None and pair[given] is not None:
         raise ValueError(f"{missing} is None and {given} is not, but they must be given or left out together")
+
+
+def _check_write(w: Write, ndim: int, rows: str) -> None:
+    """k has `ndim` dimensions, and `rows` names those before its heads."""
+    need_one_device(vars(w))
+    _need_together(v=w.v, v_cache=w.v_cache)
     need_dtype("k", w.k, FLOAT_DTYPES)
     _check_cache_shapes(w.k_cache, w.v_cache, "pages, page_size")
     _check_cache_dtypes(w, w.k.dtype, w.k_cache, w.v_cache)
     _check_options("write_cache", w)
-    if w.k.ndim != 3:
-        raise wrong_shape("k", w.k, "[T, Hk, D]")
-    tokens, kv_heads = w.k.shape[0], w.k_cache.shape[2]
-    need_shape("k", w.k, "[T, k_cache's Hk, k_cache's D]", (tokens, kv_heads, key_dim(w.k_cache)))
+    if w.k.ndim != ndim:
+        raise wrong_shape("k", w.k, f"[{rows}, Hk, D]")
+    heads = (*w.k.shape[:-2], w.kv_heads)
+    need_shape("k", w.k, f"[{rows}, k_cache's Hk, k_cache's D]", (*heads, key_dim(w.k_cache)))
     need_no_overlap("k_cache", w.k_cache)
     if w.v is not None and w.v_cache is not None:
         need_dtype("v", w.v, (w.k.dtype,), ", as k is")
-        need_shape("v", w.v, "[k's T, v_cache's Hk, v_cache's Dv]", (tokens, kv_heads, w.v_cache.shape[3]))
+        need_shape("v", w.v, f"[k's {rows}, v_cache's Hk, v_cache's Dv]", (*heads, w.v_cache.shape[3]))
         need_no_overlap("v_cache", w.v_cache)
+    need_count("the number of rows in k (tokens x heads)", prod(heads))
+
+
+def check_cache_write(w: CacheWrite) -> None:
+    _check_write(w, 3, "T")
     need_dtype("slots", w.slots, INDEX_DTYPES)
-    if w.slots.ndim != 1 or w.slots.shape[0] > tokens:
-        raise wrong_shape("slots", w.slots, f"[n] with n <= k's T = {tokens}")
-    need_count("the number of rows in k (tokens x heads)", tokens * kv_heads)
+    if w.slots.ndim != 1 or w.slots.shape[0] > w.k.shape[0]:
+        raise wrong_shape("slots", w.slots, f"[n] with n <= k's T = {w.k.shape[0]}")
+
+
+def _refuse_without(a: Append, needed: str, *names: str) -> None:
+    for name in names:
+        if getattr(a, needed) is None and getattr(a, name) is not None:
+            raise ValueError(f"{name} was given, but needs {needed} too")
+
+
+def _check_destinations(a: Append) -> None:
+    _refuse_without(a, "seq_lens", "block_table", "cu_seqlens")
+    count = a.k.shape[0]
+    if a.cu_seqlens is not None:
+        _check_offsets("cu_seqlens", a.cu_seqlens)
+        count = a.cu_seqlens.shape[0] - 1
+    for name in ("slots", "seq_lens", "positions"):
+        if (t := getattr(a, name)) is not None:
+            need_dtype(name, t, INDEX_DTYPES)
+            need_shape(name, t, "[B]" if a.slots is None else "[T]", (count,))
+    if a.block_table is not None:
+        _check_table(a.block_table, count)
+    elif a.slots is None and a.k_cache.shape[0] < count:
+        raise wrong_shape("k_cache", a.k_cache, f"[B, capacity, Hk, D] with B >= {count}, as there is no block_table")
+    if a.slots is None:
+        need_count("the number of sequences", count)
+        need_count("the number of keys that a sequence has room for", a.capacity)
+
+
+def check_rotary_tables(prefix: str, cos: Tensor, sin: Tensor, dim: int) -> None:
+    need_dtype(f"{prefix}cos", cos, FLOAT_DTYPES)
+    need_dtype(f"{prefix}sin", sin, (cos.dtype,), f", as {prefix}cos is")
+    if cos.ndim != 2 or cos.shape[0] < 1:
+        raise wrong_shape(f"{prefix}cos", cos, "[positions, rotary_dim / 2], with at least one position")
+    need_shape(f"{prefix}sin", sin, f"{prefix}cos.shape", cos.shape)
+    if 2 * cos.shape[1] > dim:
+        raise ValueError(f"{prefix}cos rotates {2 * cos.shape[1]} elements, but the head size is {dim}")
+
+
+def check_append(a: Append) -> None:
+    if (a.slots is None) == (a.seq_lens is None):
+        raise ValueError(f"slots and seq_lens are both {'None' if a.slots is None else 'given'}, but one must be given")
+    _check_write(a, *((3, "T") if not a.is_dense else (3, "B") if a.k.ndim == 3 else (4, "B, S")))
+    _check_destinations(a)
+    _need_together(cos=a.cos, sin=a.sin)
+    _refuse_without(a, "cos", "q", "positions")
+    if a.cos is not None and a.sin is not None:
+        _refuse_without(a, "positions", "slots")
+        check_rotary_tables("", a.cos, a.sin, a.k.shape[-1])
+    elif a.interleaved:
+        raise ValueError("interleaved was given, but needs cos too")
+    if a.q is not None:
+        need_dtype("q", a.q, (a.k.dtype,), ", as k is")
+        if a.q.ndim != a.k.ndim or a.q.shape[:-2] != a.k.shape[:-2] or a.q.shape[-1] != a.k.shape[-1]:
+            raise wrong_shape("q", a.q, f"k's shape, {list(a.k.shape)}, in all but the number of heads")
+        need_count("the number of query rows in q (tokens x heads)", a.tokens * a.q.shape[-2])
 
 
 def check_merge(m: Merge) -> None:

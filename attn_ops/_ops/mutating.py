@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from attn_ops._ops import run
-from attn_ops._ops.checks import check_attention, check_cache_write
+from attn_ops._ops.checks import check_append, check_attention, check_cache_write
 from attn_ops._ops.functional import register_kernels
 from attn_ops._ops.placement import view_at
-from attn_ops._problem import CacheWrite, paged_problem
+from attn_ops._problem import Append, CacheWrite, paged_problem
 from attn_ops._torch_private import below_autograd, need_tracing_rules
 
 
@@ -26,6 +26,20 @@ def _write_cache_fake(*args: Any) -> None:
     check_cache_write(CacheWrite(*args))
 
 
+def _append(*args: Any) -> tuple[Tensor, Tensor]:
+    a = Append(*args)
+    with below_autograd():
+        results = run.append(a)
+    increment_version((a.k_cache,) if a.v_cache is None else (a.k_cache, a.v_cache))
+    return results
+
+
+def _append_fake(*args: Any) -> tuple[Tensor, Tensor]:
+    need_tracing_rules()
+    check_append(a := Append(*args))
+    return run.new_appended(a)
+
+
 def _paged_into(out: Tensor, *args: Any, **options: Any) -> None:
     run.attend(paged_problem(*args, out=out, **options))
     increment_version(out)
@@ -36,20 +50,15 @@ def _paged_into_fake(out: Tensor, *args: Any, **options: Any) -> None:
     check_attention(paged_problem(*args, out=out, **options))
 
 
-def _write_cache_placed(write_cache: Callable[..., None]) -> Callable[..., None]:
-    def kernel(
-        k: Tensor,
-        v: Tensor | None,
-        k_base: Tensor,
-        k_placement: Sequence[int],
-        v_base: Tensor | None,
-        v_placement: Sequence[int],
-        after: Sequence[Tensor],
-        *rest: Any,
-    ) -> None:
-        k_cache = view_at("k_cache", k_base, k_placement)
-        v_cache = None if v is None else view_at("v_cache", k_base if v_base is None else v_base, v_placement)
-        write_cache(k, v, k_cache, v_cache, *rest)
+def _caches_placed(write: Callable, inputs: int) -> Callable:
+    """`inputs` arguments, of which v is the last, come before the caches."""
+
+    def kernel(*args: Any) -> Any:
+        k_base, k_placement, v_base, v_placement, _, *rest = args[inputs:]
+        k_cache, v_cache = view_at("k_cache", k_base, k_placement), None
+        if args[inputs - 1] is not None:
+            v_cache = view_at("v_cache", k_base if v_base is None else v_base, v_placement)
+        return write(*args[:inputs], k_cache, v_cache, *rest)
 
     return kernel
 
@@ -62,6 +71,8 @@ def _paged_into_placed(paged_into: Callable[..., None]) -> Callable[..., None]:
 
 
 register_kernels("write_cache", _write_cache, _write_cache_fake)
+register_kernels("append", _append, _append_fake)
 register_kernels("paged_into", _paged_into, _paged_into_fake)
-register_kernels("_write_cache_placed", _write_cache_placed(_write_cache), _write_cache_placed(_write_cache_fake))
+register_kernels("_write_cache_placed", _caches_placed(_write_cache, 2), _caches_placed(_write_cache_fake, 2))
+register_kernels("_append_placed", _caches_placed(_append, 3), _caches_placed(_append_fake, 3))
 register_kernels("_paged_into_placed", _paged_into_placed(_paged_into), _paged_into_placed(_paged_into_fake))

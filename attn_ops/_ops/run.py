@@ -9,11 +9,11 @@ from torch import Tensor
 
 from attn_ops._backends.choice import prepare
 from attn_ops._dropout import draw_seed
-from attn_ops._ops.checks import check_attention, check_backward, check_cache_write, check_merge
+from attn_ops._ops.checks import check_append, check_attention, check_backward, check_cache_write, check_merge
 from attn_ops._ops.environment import reader
-from attn_ops._ops.values import check_attention_values, check_slots, values_are_checked
+from attn_ops._ops.values import check_append_values, check_attention_values, check_slots, values_are_checked
 from attn_ops._options import backend_name
-from attn_ops._problem import Backward, CacheWrite, Call, Gradients, MaskBackward, Merge, Problem, lse_dtype
+from attn_ops._problem import Append, Backward, CacheWrite, Call, Gradients, MaskBackward, Merge, Problem, lse_dtype
 
 MAX_BACKWARD_DIM = 256
 
@@ -48,6 +48,7 @@ CHECKS: dict[str, Callable[[Any], None]] = {
     Backward.kind: _check_runnable_backward,
     MaskBackward.kind: _check_runnable_backward,
     CacheWrite.kind: check_cache_write,
+    Append.kind: check_append,
     Merge.kind: check_merge,
 }
 
@@ -90,8 +91,22 @@ def differentiate_mask(call: MaskBackward) -> Tensor:
 def write_cache(w: CacheWrite) -> None:
     launch = _launch_for(w)
     if values_are_checked(w.k):
-        check_slots(w)
+        check_slots(w.slots, w.k_cache)
     launch(w)
+
+
+def new_appended(a: Append) -> tuple[Tensor, Tensor]:
+    q = a.k.new_empty(0) if a.q is None else a.q.new_empty(*a.q.shape)
+    return q, a.k.new_empty(0, dtype=torch.int32) if a.seq_lens is None else a.seq_lens.new_empty(a.batch)
+
+
+def append(a: Append) -> tuple[Tensor, Tensor]:
+    launch = _launch_for(a)
+    if values_are_checked(a.k):
+        check_append_values(a)
+    q, lengths = new_appended(a)
+    launch(a, q, lengths)
+    return q, lengths
 
 
 def new_merged(m: Merge) -> tuple[Tensor, Tensor]:

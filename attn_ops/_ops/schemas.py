@@ -39,15 +39,19 @@ define(f"paged_into(Tensor(a!) out, {ARGUMENTS['paged']}) -> ()")
 define(
     f"write_cache(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor slots, {_WRITE_OPTIONS}) -> ()"
 )
+_APPEND_REST = (
+    "Tensor? cos=None, Tensor? sin=None, Tensor? slots=None, Tensor? positions=None, Tensor? seq_lens=None, "
+    f"Tensor? block_table=None, Tensor? cu_seqlens=None, bool interleaved=False, {_WRITE_OPTIONS}) -> (Tensor, Tensor)"
+)
+define(f"append(Tensor? q, Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, {_APPEND_REST}")
 define("merge(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)")
 
-# What compiled graphs call for the two mutating ops; see in_place.py. With a v and no v_base, both caches are views
+# What compiled graphs call for the mutating ops; see in_place.py. With a v and no v_base, both caches are views
 # of k_base. `after` is never read: it holds results that must be computed before the write.
 define(f"_paged_into_placed(Tensor(a!) out_base, SymInt[] out_placement, {ARGUMENTS['paged']}) -> ()")
-define(
-    "_write_cache_placed(Tensor k, Tensor? v, Tensor(a!) k_base, SymInt[] k_placement, Tensor(b!)? v_base, "
-    f"SymInt[] v_placement, Tensor[] after, Tensor slots, {_WRITE_OPTIONS}) -> ()"
-)
+_PLACED = "Tensor(a!) k_base, SymInt[] k_placement, Tensor(b!)? v_base, SymInt[] v_placement, Tensor[] after"
+define(f"_write_cache_placed(Tensor k, Tensor? v, {_PLACED}, Tensor slots, {_WRITE_OPTIONS}) -> ()")
+define(f"_append_placed(Tensor? q, Tensor k, Tensor? v, {_PLACED}, {_APPEND_REST}")
 
 # The last result of `_prefill_backward` is the gradient of the sinks, and is empty without them.
 _BACKWARD_ARGUMENTS = f"Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {ARGUMENTS['prefill']}"

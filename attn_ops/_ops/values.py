@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from attn_ops._ops.environment import reader
-from attn_ops._problem import CacheWrite, Problem
+from attn_ops._problem import Append, Problem
 from attn_ops._sequences import read_sequences
+from attn_ops._tokens import locate_tokens, new_lengths
 
 _check_setting = reader("ATTN_OPS_CHECK")
 
@@ -50,6 +51,25 @@ def check_attention_values(p: Problem) -> None:
         _check_live_pages(p, p.block_table)
 
 
-def check_slots(w: CacheWrite) -> None:
-    slots = w.k_cache.shape[0] * w.k_cache.shape[1]
-    refuse_first("slots", w.slots, w.slots.long() >= slots, f"below the cache's {slots} slots, or negative to skip")
+def check_slots(slots: Tensor, k_cache: Tensor) -> None:
+    count = k_cache.shape[0] * k_cache.shape[1]
+    refuse_first("slots", slots, slots.long() >= count, f"below the cache's {count} slots, or negative to skip")
+
+
+def check_append_values(a: Append) -> None:
+    if a.slots is not None:
+        check_slots(a.slots, a.k_cache)
+    if a.cu_seqlens is not None:
+        _check_offsets("cu_seqlens", a.cu_seqlens, a.tokens, "k")
+    if a.seq_lens is not None:
+        after, needed = new_lengths(a, a.seq_lens), f"such that the new tokens fit in the capacity, {a.capacity}"
+        refuse_first("seq_lens", a.seq_lens, (after < 0) | (after > a.capacity), needed)
+    tokens = locate_tokens(a)
+    if (lost := tokens.due & (tokens.slots < 0)).any():
+        sequence, pages = int(tokens.sequences[lost][0]), a.k_cache.shape[0]
+        raise ValueError(f"block_table[{sequence}] must give one of the cache's {pages} pages for each new token")
+    if a.cos is not None and (bad := tokens.due & ((tokens.positions < 0) | (tokens.positions >= len(a.cos)))).any():
+        entry = f"{'seq_lens' if a.positions is None else 'positions'}[{int(tokens.sequences[bad][0])}]"
+        raise ValueError(
+            f"{entry} puts a token at position {int(tokens.positions[bad][0])}, but cos and sin have {len(a.cos)} rows"
+        )

@@ -3,24 +3,13 @@
 import torch
 from torch import Tensor
 
+from attn_ops._tokens import tokens_of
 from attn_ops.compat._checks import is_readable
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
     """`[B]` lengths as `[B + 1]` int32 running totals."""
     return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-
-
-def tokens_of(t: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each token's sequence, and its index there: `[B, 1]` and `[S]` if dense, and both `[T]` if packed.
-
-    A packed token outside every sequence gets sequence B.
-    """
-    first = torch.arange(t.shape[0], device=t.device)
-    if offsets is None:
-        return first[:, None], torch.arange(t.shape[1], device=t.device)
-    sequences = (torch.bucketize(first, offsets.contiguous(), right=True) - 1) % offsets.shape[0]
-    return sequences, first - offsets[sequences]
 
 
 def spread(values: Tensor, t: Tensor, offsets: Tensor | None) -> Tensor:

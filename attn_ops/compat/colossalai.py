@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 import attn_ops
+from attn_ops._tokens import tokens_of
 from attn_ops.compat._checks import need_dimensions, need_equal
-from attn_ops.compat._indices import offsets_of, slots_of, tokens_of
+from attn_ops.compat._indices import offsets_of, slots_of
 
 __all__ = [
     "AttentionBackend",

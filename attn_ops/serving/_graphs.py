@@ -60,8 +60,8 @@ class DecodeGraphs(Generic[Result]):
     caches, `step` is a tuple of their steps.
 
     A decode step is padded to the next batch size, and any other to the next token count. It is then replayed, or
-    without a GPU passed to `function`. A step past the largest goes to `function` as it is. No `write_cache` stores a
-    padding row in any cache, as long as the function keeps the rows in their order.
+    without a GPU passed to `function`. A step past the largest goes to `function` as it is. No `write_cache` or
+    `append` stores a padding row, as long as the function keeps the rows in their order.
     """
 
     def __init__(

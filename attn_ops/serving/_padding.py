@@ -10,16 +10,20 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from attn_ops._ops.schemas import ARGUMENT_TYPES
 from attn_ops._torch_private import intercepting_ops
 
 Result = TypeVar("Result")
 
-# Where `slots` is among the arguments. Compiled code calls the second op.
-_SLOTS = {torch.ops.attn.write_cache.default: 4, torch.ops.attn._write_cache_placed.default: 7}
+# Each op's arguments, in order. Compiled code calls the private ones.
+_WRITES = {
+    getattr(torch.ops.attn, name).default: list(ARGUMENT_TYPES[name])
+    for name in ("write_cache", "_write_cache_placed", "append", "_append_placed")
+}
 
 
 class PaddedCall(Generic[Result]):
-    """`call`, in which no `write_cache` stores a padding row. At the first call, every row must be padding."""
+    """`call`, in which no write to a cache stores a padding row. At the first call, every row must be padding."""
 
     def __init__(self, call: Callable[[], Result], step_slots: Sequence[Tensor]) -> None:
         self._call, self._step_slots = call, step_slots
@@ -34,11 +38,26 @@ class PaddedCall(Generic[Result]):
         return result
 
     def _run_op(self, op: Any, args: tuple, options: dict[str, Any]) -> Any:
-        if (place := _SLOTS.get(op)) is not None:
-            args = (*args[:place], self._masked(args[place]), *args[place + 1 :])
-        elif "slots" in options and args and args[0] in _SLOTS:  # a graph that was not lowered wraps it in another op
-            options = options | {"slots": self._masked(options["slots"])}
+        if names := _WRITES.get(op):
+            args = tuple(self._without_padding(dict(zip(names, args, strict=False))).values())
+        elif "k" in options and args and args[0] in _WRITES:  # a graph that was not lowered wraps it in another op
+            options = self._without_padding(options)
         return op(*args, **options)
+
+    def _without_padding(self, write: dict[str, Any]) -> dict[str, Any]:
+        own, k, slots, offsets = self._step_slots[0], write["k"], write.get("slots"), write.get("cu_seqlens")
+        if slots is not None:
+            return write | {"slots": self._masked(slots)}
+        if (rows := k.shape[:-2].numel()) != len(own):
+            raise ValueError(
+                f"function appends {rows} rows in a step of {len(own)}, so those of padding cannot be told apart. "
+                "Give slots in place of seq_lens"
+            )
+        self._masks = True
+        if offsets is not None:  # padding comes last, and is left outside every sequence
+            return write | {"cu_seqlens": offsets.clamp(max=(own >= 0).sum())}
+        each = rows // len(k)  # tokens before a sequence's start are skipped
+        return write | {"seq_lens": write["seq_lens"].masked_fill(own[::each] < 0, -each)}
 
     def _masked(self, slots: Tensor) -> Tensor:
         own = self._step_slots[0]
@@ -49,7 +68,7 @@ class PaddedCall(Generic[Result]):
             return slots.masked_fill(own < 0, -1)
         if self._first and (slots >= 0).any():
             raise ValueError(
-                f"function gives write_cache slots of shape {list(slots.shape)} in a step of {len(own)} rows, so those "
+                f"function writes to slots of shape {list(slots.shape)} in a step of {len(own)} rows, so those "
                 "of padding cannot be told apart. Give one slot for each row, or -1 for rows where step.slots is -1"
             )
         return slots

@@ -23,15 +23,22 @@ LONGEST, STEPS = 8192, 8
 
 class Case(NamedTuple):
     lengths: list[int]
+    counts: list[int]  # the tokens that each sequence gains in a step
     steps: int = STEPS
-    tokens_each: int = 1
+
+
+def _ragged(counts: list[int]) -> Case:
+    """Sequences that end evenly spread up to `LONGEST`, in no order."""
+    ends = (LONGEST - 1 - (LONGEST // len(counts) - 1) * (27 * i % len(counts)) for i in range(len(counts)))
+    return Case([end - STEPS * count for end, count in zip(ends, counts, strict=True)], counts)
 
 
 CASES = {
-    "first token at 8k, ms": Case([0], steps=1, tokens_each=LONGEST),
-    "decode, batch 1 at 8k, tokens/s": Case([LONGEST - STEPS]),
-    # Evenly spread, in no order.
-    "decode, batch 64 ragged to 8k, tokens/s": Case([LONGEST - STEPS - 127 * (27 * i % 64) for i in range(64)]),
+    "first token at 8k, ms": Case([0], [LONGEST], steps=1),
+    "decode, batch 1 at 8k, tokens/s": _ragged([1]),
+    "decode, batch 64 ragged to 8k, tokens/s": _ragged([1] * 64),
+    "drafts of 4, batch 16 ragged to 8k, tokens/s": _ragged([4] * 16),
+    "a chunk of 512 beside 31 decodes, ragged to 8k, tokens/s": _ragged([512] + [1] * 31),
 }
 
 
@@ -41,7 +48,7 @@ def _line(name: str, row: Row, contenders: list[str]) -> str:
         if (seconds := row.seconds.get(who)) is None:
             cells.append("failed")
             continue
-        figure = f"{1000 * seconds if case.tokens_each > 1 else len(case.lengths) / seconds:.1f}"
+        figure = f"{1000 * seconds if name.endswith('ms') else sum(case.counts) / seconds:.1f}"
         figure = f"**{figure}**" if seconds == min(row.seconds.values()) else figure
         cells.append(f"{figure} ({row.forms[who]})" if row.forms[who] else figure)
     difference = f"{max(row.differences):.1%}" if row.differences else "not compared"
@@ -55,9 +62,9 @@ def _markdown(rows: dict[str, Row], contenders: list[str], rounds: int) -> str:
         *(_line(name, row, contenders) for name, row in rows.items()),
         "",
         f"Random bf16 weights in the shape of Llama-3-8B, without torch.compile; the median of {rounds} turns each.",
-        "Decode is replayed from CUDA graphs. Each step's tokens are read on the host, so host work counts, with",
-        f"FlashInfer's plan. To fit a static cache, the layers share {CACHE_BUFFERS} cache buffers, which together",
-        f"exceed L2. Logits are compared on a model of {CHECKED_LAYERS} layers.",
+        "All but the prompt is replayed from CUDA graphs. Each step's tokens reach the host, so host work counts,",
+        f"with FlashInfer's plan. To fit a static cache, the layers share {CACHE_BUFFERS} cache buffers, which",
+        f"together exceed L2. Logits are compared on a model of {CHECKED_LAYERS} layers.",
         "",
         *(f"- FAILED in {name}: {failure}" for name, row in rows.items() for failure in row.failures),
     ]
@@ -67,7 +74,7 @@ def _markdown(rows: dict[str, Row], contenders: list[str], rounds: int) -> str:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.end_to_end", description=__doc__)
     parser.add_argument("--who", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
-    parser.add_argument("--rounds", type=int, default=5, help="timed turns for each contender")
+    parser.add_argument("--rounds", type=int, default=3, help="timed turns for each contender")
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")

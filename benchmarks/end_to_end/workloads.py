@@ -1,7 +1,8 @@
 """What every contender is given, and what it gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ PAGE_SIZE = 16
 CACHE_BUFFERS = 4
 
 Caches = Sequence[tuple[Tensor, Tensor]]  # each [pages, page_size, Hk, D]
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]  # (q, k, v, k_cache, v_cache) -> q's shape
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, k_cache, v_cache) -> q's shape
 
 
 class Runner(NamedTuple):
@@ -26,18 +27,31 @@ class Runner(NamedTuple):
 
 
 class Workload:
-    """Sequences that hold `lengths` tokens, and `tokens` `[steps, T]` to add: fixed, so that logits can be compared.
+    """Sequences that hold `lengths` tokens, and gain `counts` in each step.
 
-    A prompt is one step of one empty sequence. In decode, T is the number of sequences.
+    The `tokens` `[steps, T]` that they gain are fixed, so that logits can be compared. A prompt is one step of one
+    empty sequence.
     """
 
-    def __init__(self, model: Llama, lengths: list[int], steps: int, tokens_each: int = 1) -> None:
-        self.model, self.config, self.device, self.lengths = model, model.config, model.device, lengths
-        self.dtype, self.is_prompt = model.norm.weight.dtype, tokens_each > 1
-        self.tokens = torch.randint(self.config.vocabulary, (steps, len(lengths) * tokens_each), device=self.device)
-        self.page_counts = [-(-(length + steps * tokens_each) // PAGE_SIZE) for length in lengths]
+    def __init__(self, model: Llama, lengths: list[int], counts: list[int], steps: int) -> None:
+        self.model, self.config, self.device, self.dtype = model, model.config, model.device, model.norm.weight.dtype
+        self.lengths, self.counts, self.is_prompt = lengths, counts, lengths == [0]
+        self.tokens = torch.randint(self.config.vocabulary, (steps, sum(counts)), device=self.device)
+        self.page_counts = [-(-(n + steps * count) // PAGE_SIZE) for n, count in zip(lengths, counts, strict=True)]
         self.capacity = max(self.page_counts) * PAGE_SIZE
         self.history = [(k.normal_(), v.normal_()) for k, v in self.new_caches(sum(lengths))]
+        self.cos, self.sin = model.rotary_tables(self.capacity)
+        self.offsets = self.ints(accumulate(counts, initial=0))
+        self.last_rows = self.offsets[1:] - 1
+
+    def ints(self, values: Iterable[int], device: str | None = None) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.int32, device=device or self.device)
+
+    def runs(self, starts: Iterable[int], counts: Iterable[int]) -> Tensor:
+        """The numbers from each start on, end to end."""
+        return torch.cat([torch.arange(start, start + n) for start, n in zip(starts, counts, strict=True)]).to(
+            self.device
+        )
 
     def new_caches(self, *leading: int) -> Caches:
         shape = (*leading, self.config.kv_heads, self.config.head_size)
@@ -49,11 +63,11 @@ class Workload:
             attn_ops.write_cache(k, v, k_cache, v_cache, slots)
 
     def forward(self, tokens: Tensor, positions: Tensor, slots: Tensor, caches: Caches, attend: Attend) -> Tensor:
-        """Everyone writes with `write_cache`: one launch, where indexing takes two."""
+        """Everyone rotates and writes with `append`: one launch, where PyTorch takes many."""
 
         def attention(k_cache: Tensor, v_cache: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            attn_ops.write_cache(k, v, k_cache, v_cache, slots)
-            return attend(q, k, v, k_cache, v_cache)
+            q, _ = attn_ops.append(q, k, v, k_cache, v_cache, self.cos, self.sin, slots, positions)
+            return attend(q, k_cache, v_cache)
 
         attentions = [partial(attention, *caches[i % len(caches)]) for i in range(self.config.layers)]
-        return self.model(tokens, positions, attentions, slice(-len(self.lengths), None))
+        return self.model(tokens, attentions, self.last_rows)

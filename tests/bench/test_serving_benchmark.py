@@ -30,7 +30,7 @@ def model(monkeypatch):
     return random_llama(Config(layers=5), "cpu", torch.float32)
 
 
-@pytest.mark.parametrize("case", [([0], 1, 40), ([31, 3, 70], 3)], ids=["prompt", "decode"])
+@pytest.mark.parametrize("case", [([0], [40], 1), ([31, 3, 70, 9, 5], [20, 1, 1, 3, 3], 2)], ids=["prompt", "mixed"])
 def test_contenders_agree_and_outlive_one_that_fails(model, case):
     everyone = {"ours": contenders.ours, "broken": lambda work: 1 / 0, "sdpa": contenders.sdpa}
     row = measure(Workload(model, *case), Workload(model, *case), everyone, rounds=2)
@@ -41,7 +41,7 @@ def test_contenders_agree_and_outlive_one_that_fails(model, case):
 
 def test_wrong_attention_fails_the_run(model, monkeypatch):
     paged = contenders.attn_ops.paged
-    monkeypatch.setattr(contenders.attn_ops, "paged", lambda *tensors: paged(*tensors[:-1], tensors[-1] // 2))
-    work = Workload(model, [200], 2)
+    monkeypatch.setattr(contenders.attn_ops, "paged", lambda *tensors: paged(*tensors[:4], tensors[4] // 2))
+    work = Workload(model, [200], [1], 2)
     row = measure(work, work, {"ours": contenders.ours, "sdpa": contenders.sdpa}, rounds=1)
     assert "the logits of ours and sdpa differ" in row.failures[0]

@@ -143,7 +143,18 @@ def test_unchecked_a_full_row_does_not_spill_into_the_next(device):
     assert_near(out[1], new[1])
 
 
-def test_a_position_past_the_rotary_tables_spoils_its_own_sequence(device):
+@pytest.mark.parametrize("q_len", [1, 2])
+def test_a_position_past_the_rotary_tables_raises_and_writes_nothing(q_len):
+    m = Maker("cpu")
+    new, caches, tables = m.normal(2, 1, KV_HEADS, DIM), m.nans(2, 2, CAPACITY, KV_HEADS, DIM), m.normal(2, 4, 8)
+    q, lengths = m.normal(2, q_len, KV_HEADS, DIM), m.ints([5 - q_len, 2])
+    with pytest.raises(ValueError, match="a token at position 4"):
+        flash_attn_with_kvcache(q, *caches, new, new, *tables, cache_seqlens=lengths, causal=True)
+    assert caches.isnan().all()
+
+
+@pytest.mark.gpu
+def test_unchecked_a_position_past_the_rotary_tables_spoils_its_own_sequence(device):
     m = Maker(device)
     new, caches, tables = m.normal(2, 1, KV_HEADS, DIM), m.normal(2, 2, CAPACITY, KV_HEADS, DIM), m.normal(2, 4, 8)
     flash_attn_with_kvcache(new, *caches, new, new, *tables, cache_seqlens=m.ints([4, 3]))

@@ -1,6 +1,7 @@
 """Caches and outputs that are views of one buffer, under Inductor: written in place, or refused with the remedy."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -70,13 +71,25 @@ def make_buffer(size, dtype, device):
     return values.view(torch.uint8).repeat(size // values.nbytes + 1)[:size].view(dtype)
 
 
-def make_step(layout, **options):
+def write_cache(q, k, v, k_cache, v_cache, slots, table, lengths, **options):
+    attn_ops.write_cache(k, v, k_cache, v_cache, slots, **options)
+    return q, lengths
+
+
+def append(q, k, v, k_cache, v_cache, slots, table, lengths, **options):
+    """Any table will do, and a view leaves Inductor no code to generate."""
+    tables = [q.view(-1, 8)] * 2
+    return attn_ops.append(q, k, v, k_cache, v_cache, *tables, seq_lens=lengths, block_table=table, **options)
+
+
+def make_step(layout, write=write_cache, **options):
     def step(inputs, q, k, v, slots, table, lengths):
         outs = []
         for k_cache, v_cache in layout.inside(*inputs):
-            attn_ops.write_cache(k, None if v_cache is None else v, k_cache, v_cache, slots, **options)
+            rows = q, k, None if v_cache is None else v
+            queries, seq_lens = write(*rows, k_cache, v_cache, slots, table, lengths, **options)
             v_cache = k_cache[..., : DIM // 2] if v_cache is None else v_cache
-            outs.append(attn_ops.paged(q, k_cache, v_cache, table, lengths, **options))
+            outs.append(attn_ops.paged(queries, k_cache, v_cache, table, seq_lens, **options))
         return outs
 
     return step
@@ -122,6 +135,7 @@ def assert_in_place(name, device, dynamic, size=128 * MIB, dtype=torch.float16, 
 
 
 both_shapes = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+both_writes = pytest.mark.parametrize("write", [write_cache, append])
 
 
 @both_shapes
@@ -142,6 +156,14 @@ def test_uint8_cache_is_written_in_place_in_inference_mode(name, dynamic, device
 @pytest.mark.parametrize("name", [*SHARED_BUFFERS, "x-packed"])
 def test_fp8_cache_is_written_in_place(name, device):
     assert_in_place(name, device, dynamic=False, dtype=torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_append_writes_in_place(name, device):
+    """Layouts take turns at being dynamic, and at inference mode."""
+    number = list(LAYOUTS).index(name)
+    with torch.inference_mode() if number % 3 == 1 else torch.no_grad():
+        assert_in_place(name, device, dynamic=number % 2 == 1, write=append)
 
 
 def test_inference_mode_may_begin_inside(device):
@@ -176,11 +198,12 @@ def test_out_may_be_made_inside(device):
 @pytest.mark.parametrize(
     ("name", "compiled"), [("sliced outside", False), ("sliced outside and inside", True), ("separate", True)]
 )
-def test_keys_and_values_share_a_launch(name, compiled, device, monkeypatch):
+@both_writes
+def test_keys_and_values_share_a_launch(write, name, compiled, device, monkeypatch):
     separate = Layout(lambda b, layer: [t.clone() for t in layers(b)[layer]], lambda k, v: [(k, v)])
     layout, writes = LAYOUTS.get(name, separate), []
-    monkeypatch.setattr(run, "write_cache", writes.append)
-    step = make_step(layout)
+    real, step = getattr(run, write.__name__), make_step(layout, write)
+    monkeypatch.setattr(run, write.__name__, lambda call: writes.append(call) or real(call))
     inputs = layout.outside(make_buffer(MIB, torch.float16, device), 1)
     (torch.compile(step, fullgraph=True) if compiled else step)(inputs, *step_args(device))
     assert [write.v is not None for write in writes] == [True]
@@ -219,24 +242,25 @@ def test_values_sliced_from_keys_outside_are_refused(device):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_dtype_view_made_inside_is_refused(mode, device):
+@both_writes
+def test_dtype_view_made_inside_is_refused(write, mode, device):
     layout = Layout(lambda b, layer: [layers(b)[layer]], lambda kv: [kv.view(torch.float8_e4m3fn).unbind()])
     with mode(), pytest.raises(Exception, match="pass a uint8 cache as it is, with cache_dtype"):
-        extra_memory_of_right_steps(make_step(layout), layout.outside, make_buffer(MIB, torch.uint8, device))
+        extra_memory_of_right_steps(make_step(layout, write), layout.outside, make_buffer(MIB, torch.uint8, device))
 
 
-def changed_pages(inputs, q, k, v, slots, table, lengths):
+def changed_pages(inputs, q, k, v, *indices, write=write_cache):
     k_cache, v_cache = inputs
     before = k_cache.clone()
-    attn_ops.write_cache(k, v, k_cache, v_cache, slots)
+    write(q, k, v, k_cache, v_cache, *indices)
     return k_cache[:20] != before[:20]
 
 
-@both_shapes
-def test_keeping_old_contents_is_refused_at_a_storage_offset(dynamic, device):
-    buffer = make_buffer(MIB, torch.float16, device)
+@pytest.mark.parametrize(("write", "dynamic"), [(write_cache, False), (write_cache, True), (append, False)])
+def test_keeping_old_contents_is_refused_at_a_storage_offset(write, dynamic, device):
+    buffer, step = make_buffer(MIB, torch.float16, device), partial(changed_pages, write=write)
     with pytest.raises(Exception, match="clone the old contents outside the compiled code"):
-        extra_memory_of_right_steps(changed_pages, LAYOUTS["sliced outside"].outside, buffer, dynamic)
+        extra_memory_of_right_steps(step, LAYOUTS["sliced outside"].outside, buffer, dynamic)
 
 
 def test_keeping_old_contents_warns_of_the_copy(device):

@@ -148,6 +148,19 @@ def another_ranks_pages_are_bad_values():
 
 
 @check()
+def append():
+    rows, caches, table, lengths, _ = paged_step()
+    rest = {"cos": torch.randn(99, 2), "sin": torch.randn(99, 2), "seq_lens": lengths - 1, "block_table": table}
+    sharded = [spread(t, 1) for t in rows] + [spread(t, 2) for t in caches]
+    q, new_lengths = silently(attn_ops.append, *sharded, **rest)
+    assert_same([q], attn_ops.append(*rows, *caches, **rest)[:1], 1)
+    assert_same(sharded[3:], caches, 2)
+    assert torch.equal(new_lengths.full_tensor(), lengths)
+    with pytest.raises(NotImplementedError, match="only sharded heads"):
+        attn_ops.append(*(spread(t, 0) for t in (*rows, *caches)), **rest)
+
+
+@check()
 def merge():
     parts = [*attn_ops.prefill_with_lse(*qkv()), *attn_ops.prefill_with_lse(*qkv())]
     assert_same(silently(attn_ops.merge, *(spread(t, 1) for t in parts)), attn_ops.merge(*parts), 1)

@@ -14,9 +14,9 @@ pytest.importorskip("cuda.bindings", reason="CPU-only PyTorch comes without NVRT
 from support.plans import GPUS, meta, mla_call, paged_call, prefill_call
 
 from attn_ops._backends.cuda import compiler, problem, structs
-from attn_ops._backends.cuda.kernels import backward, classify, combine, merge, write_cache
+from attn_ops._backends.cuda.kernels import append, backward, classify, combine, merge, write_cache
 from attn_ops._backends.cuda.plan import make_plan
-from attn_ops._problem import CacheWrite, Merge
+from attn_ops._problem import Append, CacheWrite, Merge
 
 pytestmark = pytest.mark.cpu_only
 
@@ -52,6 +52,12 @@ CALLS = {
 def write_config(dtype=torch.bfloat16, stored=None, dim=128):
     rows, cache = meta(9, 8, dim, dtype=dtype), meta(9, 16, 8, dim, dtype=stored or dtype)
     return write_cache.plan(CacheWrite(rows, rows, cache, cache, meta(9, dtype=torch.int32))).config
+
+
+def append_config(dtype=torch.bfloat16, stored=None, dim=128, **options):
+    rows, cache, table = meta(9, 8, dim, dtype=dtype), meta(9, 16, 8, dim, dtype=stored or dtype), meta(9, dim // 2)
+    call = Append(rows, rows, rows, cache, cache, table, table, seq_lens=meta(9, dtype=torch.int32), **options)
+    return append.plan(call).config
 
 
 def merge_config(dtype=torch.bfloat16, dim=128):
@@ -103,8 +109,9 @@ def test_so_does_the_backward_kernel(name):
 
 @pytest.mark.each_torch
 @pytest.mark.parametrize("gpu", ["H100", "A100"])
-def test_so_do_write_cache_and_merge(gpu):
+def test_so_do_the_writes_and_merge(gpu):
     writes = write_config(), write_config(stored=E4M3), write_config(torch.float64, E5M2, dim=7)
+    writes += append_config(stored=E4M3, interleaved=True), append_config(torch.float64, dim=7)
     for config in (*writes, merge_config(), merge_config(torch.float32, dim=7)):
         assert_compiles_cleanly(config, GPUS[gpu])
 
@@ -122,6 +129,7 @@ def test_python_and_cuda_agree_on_every_struct():
     ]
     prefill, combining, decode, _ = attention
     sources = {"Combine": combining, "Decode": decode, "Write": write_config(), "Merge": merge_config()}
+    sources |= dict.fromkeys(("Append", "Rotary"), append_config())
     sources |= {"Mla": make_plan(mla_call(), GPUS["H100"]).launches[0].config}
     sources |= dict.fromkeys(("Classify", "BlockStates"), classify.ClassifyConfig(mask=torch.bool))
     sources |= {"Backward": backward.make_config(prefill_call()), "": prefill}

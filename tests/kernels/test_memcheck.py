@@ -126,6 +126,16 @@ def test_write_cache_stays_inside_its_tensors(device, older_layout):
         assert cache.cpu().float().reshape(48, -1).mean(1).tolist() == [1] + [0] * 46 + [1]
 
 
+@pytest.mark.parametrize("dim", [80, 6])
+def test_append_stays_inside_its_tensors(device, dim):
+    rows, tables = torch.ones(6, 3, dim, dtype=torch.float16).to(device), torch.ones(2, 9, dim // 2).to(device)
+    cache, wild = torch.zeros(3, 4, 3, dim, dtype=torch.float16).to(device), [2**31 - 1, 2**40, -(2**63), 2**63 - 1]
+    lengths, table = torch.tensor([7, 0, *wild]).to(device), torch.tensor([[0, 2], [3, 0], *[wild[:2]] * 4]).to(device)
+    for offsets in (None, torch.tensor([0, 1, 2, *wild]).to(device)):
+        attn_ops.append(rows, rows, None, cache, None, *tables, seq_lens=lengths, block_table=table, cu_seqlens=offsets)
+        assert cache.cpu().view(12, -1).any(1).tolist() == [False] * 11 + [True]
+
+
 def test_merge_stays_inside_its_tensors(device):
     out, lse = torch.ones(7, 3, 80, dtype=torch.float16).to(device), torch.zeros(7, 3).to(device)
     assert (attn_ops.merge(out, lse, out, lse)[0].cpu() == 1).all()

@@ -9,11 +9,11 @@ from support.cases import Call, Case
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from attn_ops._backends.triton import classify, launches, merge, write_cache  # noqa: E402
+from attn_ops._backends.triton import append, classify, launches, merge, write_cache  # noqa: E402
 from attn_ops._backends.triton.backward import launches as backward  # noqa: E402
 from attn_ops._backends.triton.backward import mask  # noqa: E402
 from attn_ops._backends.triton.runtime import INTERPRETER, KernelConfig, Long, load, pointer  # noqa: E402
-from attn_ops._problem import CacheWrite, Merge, Results, paged_problem, prefill_problem  # noqa: E402
+from attn_ops._problem import Append, CacheWrite, Merge, Results, paged_problem, prefill_problem  # noqa: E402
 
 pytestmark = pytest.mark.each_torch
 
@@ -79,6 +79,9 @@ def run_calls_at_the_limits():
         mask.prepare_mask_backward(masked)(masked, Results(rows, lse, rows, lse))
     w = CacheWrite(keys[0], keys[0], cache, cache, vast(most, 2, dtype=torch.int64)[:, 0])
     write_cache.prepare_write(w)(w)
+    places = {"positions": index, "seq_lens": index, "block_table": table, "cu_seqlens": mixed.cu_seqlens_q}
+    a = Append(rows[0], rows[0, :, :1], None, cache, None, *[keys[0, :, 0, :8]] * 2, **places)
+    append.prepare_append(a)(a, rows, index)
     m = Merge(rows, lse, rows, lse)
     merge.prepare_merge(m)(m, rows, lse)
 
@@ -96,10 +99,10 @@ def test_every_integer_fits_its_type_at_the_limits_of_a_call(monkeypatch):
 
         return start
 
-    for module in (launches, backward, classify, mask, write_cache, merge):
+    for module in (launches, backward, classify, mask, write_cache, append, merge):
         monkeypatch.setattr(module, "load", checking)
         monkeypatch.setattr(module, "device_gpu", lambda device: INTERPRETER._replace(sms=132))
     run_calls_at_the_limits()
     forward = {"assign_splits", "attend_tiles", "attend_stream_k", "combine", "classify"}
     backwards = {"differentiate_queries", "differentiate_keys", "differentiate_mask"}
-    assert started == {*forward, *backwards, "write_rows", "merge_rows"}
+    assert started == {*forward, *backwards, "write_rows", "append_rows", "merge_rows"}

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from attn_ops._backends.gpu import Gpu
-from attn_ops._problem import CacheWrite, Merge, paged_problem, prefill_problem
+from attn_ops._problem import Append, CacheWrite, Merge, paged_problem, prefill_problem
 
 pytestmark = pytest.mark.cpu_only
 
@@ -94,7 +94,7 @@ def waits_first(ptx):
 def build_all(capability):
     from triton.backends.compiler import GPUTarget
 
-    from attn_ops._backends.triton import launches, merge, runtime, write_cache
+    from attn_ops._backends.triton import append, launches, merge, runtime, write_cache
     from attn_ops._backends.triton.backward import launches as backward
 
     def report(name, kernels):
@@ -125,7 +125,8 @@ def build_all(capability):
     new, cache = empty(64, 8, 128, dtype=torch.bfloat16), empty(999, 16, 8, 128, dtype=E4M3)
     write = write_cache.write_config(CacheWrite(new, new, cache, cache, empty(64)), gpu)
     merged = merge.merge_config(Merge(*[new, empty(64, 8, dtype=torch.float32)] * 2), gpu)
-    report("rowwise", [(write_cache.write_rows, write), (merge.merge_rows, merged)])
+    appended = append.append_config(Append(new, new, new, cache, cache, *[new[0, :, :64]] * 2, seq_lens=empty(64)), gpu)
+    report("rowwise", [(write_cache.write_rows, write), (append.append_rows, appended), (merge.merge_rows, merged)])
 
 
 @pytest.mark.parametrize("capability", [pytest.param(n, marks=[pytest.mark.each_torch] * (n == 90)) for n in GPUS])

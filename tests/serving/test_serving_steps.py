@@ -196,6 +196,26 @@ def test_padding_writes_no_page_of_a_second_cache(device, compiler):
     assert counters["stats"]["unique_graphs"] == bool(compiler)
 
 
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.parametrize("form", ["slots", "seq_lens", "packed"])
+def test_padding_appends_to_no_second_cache(device, form, compiler):
+    """Padding rows have the input 0, which stands for a place in `other` in each form."""
+    cache, other = new_cache(device, layers=1), torch.zeros(4, 4, 1, HEAD_SIZE, dtype=DTYPE, device=device)
+
+    def function(step, x, places):
+        offsets = torch.arange(len(x) + 1, device=device) if form == "packed" else None
+        attn_ops.append(None, x, None, other, None, **{form.replace("packed", "seq_lens"): places}, cu_seqlens=offsets)
+        return x
+
+    torch.compiler.reset()
+    function = torch.compile(function, fullgraph=True, backend=compiler) if compiler else function
+    x, places = inputs(2, device)[:, :1], torch.tensor([1, 2], device=device)
+    graphs, expected = DecodeGraphs(function, cache, [x, places], batch_sizes=[4]), other.fill_(1).clone()
+    graphs(cache.extend({cache.add(): 1, cache.add(): 1}), x, places)
+    expected.flatten(0, 1)[[1, 2 if form == "slots" else 6]] = x
+    assert torch.equal(other, expected)
+
+
 def test_slots_that_are_not_one_for_each_row_must_leave_out_the_padding_themselves():
     cache, other, example = new_cache("cpu"), torch.zeros(1, 8, 1, 1), torch.zeros(1, 2, dtype=torch.int32)
 

@@ -64,6 +64,9 @@ class Maker:
     def slots(self):
         return self.indices(-1 if b == 1 else 19 * b + 2 for b in range(self.batch))
 
+    def rotary(self):
+        return self.random(71, 24), self.random(71, 24)
+
     def score_options(self):
         tensors = {"alibi_slopes": self.random(HEADS, dtype=torch.float32).abs(), "sinks": self.random(HEADS)}
         return {"scale": 0.2, "window_left": 9, "softcap": 30.0, "seq_starts": self.lengths() // 8, **tensors}
@@ -106,6 +109,12 @@ def make_call(name, device, batch=3):
             return Call(op, (m.keys(m.q_len), m.keys(m.q_len), *bytes_caches, m.slots()), m.fp8_options())
         case "write_cache", "keys_only":
             return Call(op, (m.keys(batch), None, m.caches()[0], None, m.slots()), {})
+        case "append", "":
+            rows = m.queries(batch, m.q_len), m.keys(batch, m.q_len), m.keys(batch, m.q_len)
+            return Call(op, (*rows, *m.caches(), *m.rotary()), {"seq_lens": m.lengths(), "block_table": m.table()})
+        case "append", "options":
+            args = m.queries(batch), m.keys(batch), m.keys(batch), *bytes_caches, *m.rotary(), m.slots(), m.lengths()
+            return Call(op, args, {"interleaved": True} | m.fp8_options())
         case "merge", "":
             sides = [(m.queries(batch), m.random(batch, HEADS, dtype=torch.float32)) for _ in "ab"]
             return Call(op, (*sides[0], *sides[1]), {})
@@ -114,7 +123,7 @@ def make_call(name, device, batch=3):
 
 ATTENTION_OPS = ["prefill", "prefill_with_lse", "decode", "decode_with_lse", "paged", "paged_with_lse", "paged_into"]
 CALLS = [
-    *(f"{op}{variant}" for op in (*ATTENTION_OPS, "write_cache") for variant in ("", "-options")),
+    *(f"{op}{variant}" for op in (*ATTENTION_OPS, "write_cache", "append") for variant in ("", "-options")),
     "prefill-mask",
     "write_cache-keys_only",
     "merge",

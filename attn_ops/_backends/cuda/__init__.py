@@ -2,7 +2,7 @@
 
 import torch
 
-from attn_ops._backends.cuda.kernels import backward, decode, merge, mla, prefill, write_cache
+from attn_ops._backends.cuda.kernels import append, backward, decode, merge, mla, prefill, write_cache
 from attn_ops._backends.cuda.launch import prepare
 from attn_ops._backends.cuda.layouts import has_short_strides, key_layout, value_layout
 from attn_ops._backends.cuda.plan import kernels_for, why_not
@@ -50,5 +50,6 @@ KERNELS = {
     "attention": Support(decode.FEATURES | prefill.FEATURES | mla.FEATURES, prepare, _decline, _slow_because),
     "backward": Support(backward.FEATURES, backward.prepare, backward.decline),
     "write_cache": Support(write_cache.FEATURES, write_cache.prepare, _too_old),
+    "append": Support(write_cache.FEATURES, append.prepare, _too_old),
     "merge": Support((), merge.prepare, _decline_merge),
 }

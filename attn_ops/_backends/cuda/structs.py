@@ -32,8 +32,8 @@ StreamK = struct(
 )
 
 
-def index_layout(t: Tensor) -> Any:
-    return IndexLayout(t.stride(0) * t.element_size(), t.dtype == torch.int64)
+def index_layout(t: Tensor, dim: int = 0) -> Any:
+    return IndexLayout(t.stride(dim) * t.element_size(), t.dtype == torch.int64)
 
 
 def divisor(value: int) -> Any:

@@ -3,7 +3,7 @@
 from attn_ops._backends.support import Support
 from attn_ops._backends.torch.attention import attend
 from attn_ops._backends.torch.backward import differentiate, differentiate_mask
-from attn_ops._backends.torch.rowwise import merge, write_cache
+from attn_ops._backends.torch.rowwise import append, merge, write_cache
 from attn_ops._backends.torch.score_mod import SCORE_MODS
 
 _FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
@@ -15,5 +15,6 @@ KERNELS = {
     "backward": Support(_TRAINABLE, lambda call: differentiate),
     "mask_backward": Support(_TRAINABLE, lambda call: differentiate_mask),
     "write_cache": Support(_FP8, lambda w: write_cache),
+    "append": Support(_FP8, lambda a: append),
     "merge": Support(set(), lambda m: merge),
 }

@@ -1,10 +1,11 @@
-"""`write_cache` and `merge`."""
+"""`write_cache`, `append` and `merge`."""
 
 import torch
 from torch import Tensor
 
-from attn_ops._problem import CacheWrite, Merge
+from attn_ops._problem import Append, CacheWrite, Merge
 from attn_ops._require import FP8_DTYPES
+from attn_ops._tokens import locate_tokens, new_lengths, rotate
 
 
 def write_cache(w: CacheWrite) -> None:
@@ -25,6 +26,20 @@ def write_cache(w: CacheWrite) -> None:
             values = values.clamp(-largest, largest).to(w.stored_dtype).view(torch.uint8)
             cache = cache.view(torch.uint8)
         cache[slots // page_size, slots % page_size] = values.reshape(len(rows), *cache.shape[2:])
+
+
+def append(a: Append, q: Tensor, lengths: Tensor) -> None:
+    tokens, k = locate_tokens(a), a.k
+    if a.cos is not None and a.sin is not None:
+        rotary = a.cos, a.sin, tokens.positions.view(k.shape[:-2]), a.interleaved
+        k = rotate(k, *rotary)
+        if a.q is not None:
+            q.copy_(rotate(a.q, *rotary))
+    if a.seq_lens is not None:
+        lengths.copy_(new_lengths(a, a.seq_lens))
+    if not a.is_empty:
+        k, v = k.flatten(0, -3), None if a.v is None else a.v.flatten(0, -3)
+        write_cache(CacheWrite(k, v, a.k_cache, a.v_cache, tokens.slots, a.k_scale, a.v_scale, a.cache_dtype))
 
 
 def merge(m: Merge, out: Tensor, lse: Tensor) -> None:

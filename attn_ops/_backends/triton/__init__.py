@@ -2,13 +2,14 @@
 
 On the host, `configs` picks tile shapes, `arguments` flattens a problem, `launches` decides which kernels run and
 `runtime` builds and starts them. The kernels are in `classify`, `balance`, `forward`, `combine`, `backward`,
-`write_cache` and `merge`. They share `scheduler` (the division of work), `sequences`, `mask`, `attn_mask`, `walk`,
-`paged_kv`, `score_mod`, `softmax` and `results`.
+`write_cache`, `append` and `merge`. They share `scheduler` (the division of work), `sequences`, `mask`, `attn_mask`,
+`walk`, `paged_kv`, `score_mod`, `softmax` and `results`.
 """
 
 import torch
 
 from attn_ops._backends.support import Support
+from attn_ops._backends.triton.append import prepare_append
 from attn_ops._backends.triton.backward.launches import prepare_backward
 from attn_ops._backends.triton.backward.mask import prepare_mask_backward
 from attn_ops._backends.triton.configs import before_ampere
@@ -57,5 +58,6 @@ KERNELS = {
     "backward": Support(_TRAINABLE, lambda call: prepare_backward(call.problem), _decline_backward),
     "mask_backward": Support(_TRAINABLE, lambda call: prepare_mask_backward(call.problem), _decline_backward),
     "write_cache": Support(_FP8, prepare_write, _decline),
+    "append": Support(_FP8, prepare_append, _decline),
     "merge": Support(set(), prepare_merge, _decline),
 }

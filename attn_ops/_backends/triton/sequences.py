@@ -39,7 +39,7 @@ def read_offset(address: tl.tensor, strides: IndexStrides, index: tl.tensor, cal
 
 
 @triton.jit
-def _read_index(words: tl.tensor, real: tl.tensor, wide: tl.tensor) -> tl.tensor:
+def read_index(words: tl.tensor, real: tl.tensor, wide: tl.tensor) -> tl.tensor:
     """Entries of an int32 or int64 tensor, in 64 bits; 0 where they are not real."""
     low = tl.load(words, real, 0).to(tl.int64)
     high = tl.load(words + 1, real & (wide != 0), 0).to(tl.int64)
@@ -50,7 +50,7 @@ def _read_index(words: tl.tensor, real: tl.tensor, wide: tl.tensor) -> tl.tensor
 def _read_option(address: tl.tensor, strides: IndexStrides, number: tl.tensor, default: tl.tensor) -> tl.tensor:
     """An entry of an optional `[B]` tensor, in 64 bits."""
     words = pointer(address, tl.int32) + number.to(tl.int64) * strides.entry
-    return tl.where(address != 0, _read_index(words, address != 0, strides.wide), default.to(tl.int64))
+    return tl.where(address != 0, read_index(words, address != 0, strides.wide), default.to(tl.int64))
 
 
 @triton.jit
@@ -92,6 +92,6 @@ def read_key_range(at: Addresses, call: Call, sequence: Sequence, token: tl.tens
     strides, real = call.key_ranges, sequence.q_len > 0
     words = pointer(at.key_ranges, tl.int32) + sequence.number.to(tl.int64) * strides.sequence
     words += (sequence.q_start + token).to(tl.int64) * strides.token
-    first = tl.maximum(_read_index(words, real, strides.wide), 0)
-    end = tl.maximum(_read_index(words + strides.bound, real, strides.wide), 0)
+    first = tl.maximum(read_index(words, real, strides.wide), 0)
+    end = tl.maximum(read_index(words + strides.bound, real, strides.wide), 0)
     return tl.minimum(first, sequence.k_len).to(tl.int32), tl.minimum(end, sequence.k_len).to(tl.int32)

@@ -1,5 +1,6 @@
 """`write_cache`: new keys and values go to their slots, in fp8 if the cache is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from attn_ops._backends.triton.runtime import (
     pointer,
     with_overrides,
 )
-from attn_ops._problem import CacheWrite, WriteLaunch, key_strides
+from attn_ops._problem import Append, CacheWrite, WriteLaunch, key_strides
 
 ELEMENTS_AT_ONCE = 1024
 FP8_FORMATS = {torch.float8_e4m3fn: (3, 7, 448.0), torch.float8_e5m2: (2, 15, 57344.0)}  # mantissa bits, bias, largest
@@ -49,7 +50,8 @@ class Side(NamedTuple):
     source: Long  # three addresses
     cache: Long
     scale: Long
-    token: Long  # this and the next two are the source's strides
+    sequence: Long  # this and the next three are the source's strides
+    token: Long
     head: Long
     dim: Long
     size: int  # of a head; 0 for absent values
@@ -83,14 +85,23 @@ def _encode_fp8(values: tl.tensor, config: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_side(side: Side, token: tl.tensor, head: tl.tensor, real: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """`[rows, width]`, as the cache will hold it."""
+def source_rows(side: Side, sequence: tl.tensor, token: tl.tensor, head: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """`[rows, 1]` pointers."""
+    rows = (sequence * side.sequence + token * side.token + head * side.head) // config.vector * config.vector
+    return pointer(side.source, config.dtype, config.vector) + rows[:, None]
+
+
+@triton.jit
+def load_side(side: Side, rows: tl.tensor, real: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """`[rows, width]`."""
     vector: tl.constexpr = config.vector
     dims = tl.arange(0, config.width)
-    rows = (token * side.token + head * side.head) // vector * vector
     offsets = dims if vector > 1 else dims.to(tl.int64) * side.dim
-    pointers = pointer(side.source, config.dtype, vector) + rows[:, None] + offsets[None, :]
-    values = tl.load(pointers, real[:, None] & (dims < side.size // vector * vector)[None, :], 0)
+    return tl.load(rows + offsets[None, :], real[:, None] & (dims < side.size // vector * vector)[None, :], 0)
+
+
+@triton.jit
+def as_stored(side: Side, values: tl.tensor, head: tl.tensor, config: tl.constexpr) -> tl.tensor:
     if config.mantissa_bits > 0:
         scale = read_scale(side.scale, side.scale_head, head)
         values = _encode_fp8(tl.div_rn(values.to(tl.float32), scale[:, None]), config)
@@ -98,7 +109,7 @@ def _load_side(side: Side, token: tl.tensor, head: tl.tensor, real: tl.tensor, c
 
 
 @triton.jit
-def _store_side(
+def store_side(
     side: Side,
     values: tl.tensor,
     page: tl.tensor,
@@ -125,7 +136,8 @@ def write_rows(k: Side, v: Side, slots: Slots, config: tl.constexpr) -> None:
     rows = tl.program_id(0) * config.rows + tl.arange(0, config.rows)
     token, head = (rows // slots.kv_heads).to(tl.int64), (rows % slots.kv_heads).to(tl.int64)
     real = rows < slots.rows
-    keys, values = _load_side(k, token, head, real, config), _load_side(v, token, head, real, config)
+    keys = as_stored(k, load_side(k, source_rows(k, 0, token, head, config), real, config), head, config)
+    values = as_stored(v, load_side(v, source_rows(v, 0, token, head, config), real, config), head, config)
 
     words = pointer(slots.address, tl.int32) + token * slots.entry
     narrow = tl.load(words, real & (slots.wide == 0), -1).to(tl.int64)
@@ -133,12 +145,15 @@ def write_rows(k: Side, v: Side, slots: Slots, config: tl.constexpr) -> None:
     page = slot // slots.page_size
     position = slot - page * slots.page_size
     real = (slot >= 0) & (page < slots.pages)
-    _store_side(k, keys, page, position, head, real, config)
-    _store_side(v, values, page, position, head, real, config)
+    store_side(k, keys, page, position, head, real, config)
+    store_side(v, values, page, position, head, real, config)
 
 
-def _sides(w: CacheWrite) -> list[tuple[Tensor, Tensor, Tensor | None]]:
-    """(source, cache, scale) for the keys, and for the values if there are any."""
+Sides = list[tuple[Tensor, Tensor, Tensor | None]]  # (source, cache, scale)
+
+
+def sides_of(w: CacheWrite | Append) -> Sides:
+    """The keys, and the values if there are any."""
     keys = (w.k, w.k_cache, w.k_scale)
     return [keys] if w.v is None or w.v_cache is None or not w.v_cache.numel() else [keys, (w.v, w.v_cache, w.v_scale)]
 
@@ -147,35 +162,40 @@ def _lines_up(source: Tensor, cache: Tensor) -> bool:
     """Whether both can be accessed 8 elements at a time. Signatures tell addresses apart only modulo 16 bytes."""
     strides = key_strides(cache)
     return (
-        source.stride(2) == strides.dim == 1
-        and gcd(*source.stride()[:2], strides.chunk_size, *strides[:4]) % 8 == 0
+        source.stride(-1) == strides.dim == 1
+        and gcd(*source.stride()[:-1], strides.chunk_size, *strides[:4]) % 8 == 0
         and all(t.data_ptr() % min(16, 8 * t.element_size()) == 0 for t in (source, cache))
     )
 
 
-def write_config(w: CacheWrite, gpu: Gpu) -> WriteConfig:
-    width = padded(max(source.shape[2] for source, _, _ in _sides(w)), 128)
+def write_config(w: CacheWrite | Append, gpu: Gpu, *more_sides: tuple[Tensor, Tensor, None]) -> WriteConfig:
+    sides = [*sides_of(w), *more_sides]
+    width = padded(max(source.shape[-1] for source, _, _ in sides), 128)
     mantissa_bits, bias, largest = FP8_FORMATS.get(w.stored_dtype, (0, 0, 0))
     return WriteConfig(
         pdl=gpu.capability == HOPPER,
         dtype=DTYPES[w.k.dtype],
         rows=max(1, ELEMENTS_AT_ONCE // width),
         width=width,
-        vector=8 if all(_lines_up(source, cache) for source, cache, _ in _sides(w)) else 1,
+        vector=8 if all(_lines_up(source, cache) for source, cache, _ in sides) else 1,
         mantissa_bits=mantissa_bits,
         bias=bias,
         largest=largest,
     )
 
 
-def _layout(source: Tensor, cache: Tensor, scale: Tensor | None) -> tuple:
-    """A `Side` without its addresses."""
-    return (*source.stride(), source.shape[2], scale_stride(scale), CacheStrides._make(key_strides(cache)))
+def side_maker(w: CacheWrite | Append, sides: Sides) -> Callable[..., Side]:
+    """For the first of `sides`, or for an absent one. It takes a call's source, cache and scale."""
+    if not sides:
+        absent = Side._make((*[0] * 9, CacheStrides(0, 0, 0, 0, 0, 1)))
+        return lambda *tensors: absent
+    source, cache, scale = sides[0]
+    layout = (*w.row_strides(source), source.shape[-1], scale_stride(scale), CacheStrides._make(key_strides(cache)))
+    return lambda *tensors: Side._make((*map(address, tensors), *layout))
 
 
 def prepare_write(w: CacheWrite) -> WriteLaunch:
-    k_layout, *v_layouts = (_layout(*side) for side in _sides(w))
-    no_values = Side._make((0, 0, 0, *k_layout))._replace(size=0)
+    keys, values = side_maker(w, sides_of(w)), side_maker(w, sides_of(w)[1:])
     pages, page_size, kv_heads = w.k_cache.shape[:3]
     words, rows = w.slots.element_size() // 4, w.slots.shape[0] * kv_heads
     slot_layout = (w.slots.stride(0) * words, words - 1, rows, kv_heads, pages, page_size)
@@ -183,8 +203,7 @@ def prepare_write(w: CacheWrite) -> WriteLaunch:
     start, programs = load(write_rows, config, w.k.device), ceil_div(rows, config.rows)
 
     def launch(w: CacheWrite) -> None:
-        k = Side._make((*map(address, (w.k, w.k_cache, w.k_scale)), *k_layout))
-        v = Side._make((*map(address, (w.v, w.v_cache, w.v_scale)), *v_layouts[0])) if v_layouts else no_values
-        start(programs, k, v, Slots._make((w.slots.data_ptr(), *slot_layout)))
+        slots = Slots._make((w.slots.data_ptr(), *slot_layout))
+        start(programs, keys(w.k, w.k_cache, w.k_scale), values(w.v, w.v_cache, w.v_scale), slots)
 
     return launch

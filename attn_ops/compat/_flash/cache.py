@@ -1,15 +1,17 @@
 """The caches of `flash_attn_with_kvcache`: their table and lengths, and the append."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import attn_ops
+from attn_ops._ops.checks import check_rotary_tables
 from attn_ops._ops.values import refuse_first
+from attn_ops._tokens import tokens_of
 from attn_ops.compat._checks import is_readable, need_dimensions
-from attn_ops.compat._flash.rotary import Rotary, rotate
-from attn_ops.compat._indices import slots_of, spread, tokens_of
+from attn_ops.compat._flash.rotary import Rotary, rotate_queries
+from attn_ops.compat._indices import slots_of, spread
 
 
 class Cache(NamedTuple):
@@ -49,16 +51,20 @@ def lengths_of(cache: Cache, cache_seqlens: int | Tensor | None, batch: int) -> 
     return cache.k.new_full((batch,), length, dtype=torch.int32)
 
 
-def _check_room(cache: Cache, before: int | Tensor, new: int | Tensor, after: Tensor) -> None:
-    """By whatever the host knows without waiting for the GPU."""
+def _check_room(cache: Cache, given: int | Tensor, lengths: Tensor, k: Tensor, offsets: Tensor | None) -> None:
+    """By whatever the host knows without waiting for the GPU, and in the caller's words."""
     needed = f"such that the new tokens fit in the capacity, {cache.capacity}"
-    if not isinstance(new, Tensor):
-        if new > cache.capacity:
-            raise ValueError(f"k has {new} tokens for each sequence, but the capacity is {cache.capacity}")
-        if not isinstance(before, Tensor) and before + new > cache.capacity:
-            raise ValueError(f"cache_seqlens is {before}, but must be {needed}")
-    if is_readable(after):
-        refuse_first("cache_seqlens", after - new, (after < 0) | (after > cache.capacity), needed)
+    if offsets is None:
+        if k.shape[1] > cache.capacity:
+            raise ValueError(f"k has {k.shape[1]} tokens for each sequence, but the capacity is {cache.capacity}")
+        if not isinstance(given, Tensor) and given + k.shape[1] > cache.capacity:
+            raise ValueError(f"cache_seqlens is {given}, but must be {needed}")
+    if is_readable(lengths):
+        after = lengths + (k.shape[1] if offsets is None else offsets.diff())
+        refuse_first("cache_seqlens", lengths, (after < 0) | (after > cache.capacity), needed)
+        if cache.table is not None:
+            sequences, indices = tokens_of(k, offsets)
+            slots_of(cache.table_name, cache.table, cache.k.shape[1], sequences, spread(lengths, k, offsets) + indices)
 
 
 def append(
@@ -86,24 +92,17 @@ def append(
         need_dimensions("cu_seqlens_k_new", cu_seqlens_k, batch + 1)
     need_dimensions("k", k, *((batch, "new tokens") if cu_seqlens_k is None else ("T",)), "Hk", "D")
     need_dimensions("v", v, *k.shape[:-1], "D")
-    new = k.shape[1] if cu_seqlens_k is None else cu_seqlens_k.diff()
-    _check_room(cache, cache_seqlens, new, after := lengths + new)
+    _check_room(cache, cache_seqlens, lengths, k, cu_seqlens_k)
+    places: dict[str, Any] = {"seq_lens": lengths, "block_table": cache.table, "cu_seqlens": cu_seqlens_k}
+    if rotary is None:
+        return q, attn_ops.append(None, k, v, cache.k, cache.v, **places)[1]
 
-    sequences, indices = tokens_of(k, cu_seqlens_k)
-    positions = spread(lengths, k, cu_seqlens_k) + indices
-    if rotary is not None:
-        starts, k_positions = lengths, positions
-        if rotary.starts is not None:
-            need_dimensions("rotary_seqlens", starts := rotary.starts, batch)
-            k_positions = spread(starts, k, cu_seqlens_k) + indices
-        q_positions = spread(starts, q, cu_seqlens_q)
-        if rotary.ordered:
-            q_positions = q_positions + tokens_of(q, cu_seqlens_q)[1]
-        q = rotate(q, rotary.cos, rotary.sin, q_positions, rotary.interleaved)
-        k = rotate(k, rotary.cos, rotary.sin, k_positions, rotary.interleaved)
-    table = cache.table
-    if table is None:
-        table = sequences if cu_seqlens_k is None else torch.arange(batch, device=k.device)[:, None]
-    slots = slots_of(cache.table_name, table, cache.k.shape[1], sequences, positions)
-    attn_ops.write_cache(k.flatten(0, -3), v.flatten(0, -3), cache.k, cache.v, slots)
-    return q, after
+    check_rotary_tables("rotary_", rotary.cos, rotary.sin, q.shape[-1])
+    if rotary.starts is not None:
+        need_dimensions("rotary_seqlens", rotary.starts, batch)
+    places |= {"positions": rotary.starts, "interleaved": bool(rotary.interleaved)}
+    same_tokens = cu_seqlens_q is cu_seqlens_k and q.shape[:-2] == k.shape[:-2] and q.dtype == k.dtype
+    if same_tokens and (rotary.ordered or (cu_seqlens_q is None and q.shape[1] == 1)):
+        return attn_ops.append(q, k, v, cache.k, cache.v, rotary.cos, rotary.sin, **places)
+    q = rotate_queries(q, rotary, lengths if rotary.starts is None else rotary.starts, cu_seqlens_q)
+    return q, attn_ops.append(None, k, v, cache.k, cache.v, rotary.cos, rotary.sin, **places)[1]

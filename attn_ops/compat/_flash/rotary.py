@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from attn_ops.compat._checks import need_dimensions
+from attn_ops._tokens import rotate, tokens_of
+from attn_ops.compat._checks import is_readable
+from attn_ops.compat._indices import spread
 
 
 class Rotary(NamedTuple):
@@ -30,21 +31,10 @@ def rotary_of(
     return Rotary(cos, sin, interleaved, starts, ordered)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    """x is `[..., heads, D]`, and `positions` broadcast to `[...]`. Elements past rotary_dim stay as they are."""
-    need_dimensions("rotary_cos", cos, "positions", "rotary_dim / 2")
-    need_dimensions("rotary_sin", sin, *cos.shape)
-    rows, half = cos.shape
-    if 2 * half > x.shape[-1]:
-        raise ValueError(f"rotary_cos rotates {2 * half} elements, but the head size is {x.shape[-1]}")
-
-    # A position that the tables lack gives NaN. Indexing with it would end the CUDA context.
-    inside = positions.clamp(0, rows - 1)
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (table[inside].to(dtype).unsqueeze(-2) for table in (cos, sin))  # [..., 1, half]
-    cos = cos.masked_fill((inside != positions)[..., None, None], torch.nan)
-
-    pair_dim = -1 if interleaved else -2
-    a, b = x[..., : 2 * half].unflatten(-1, (half, 2) if interleaved else (2, half)).unbind(pair_dim)
-    rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], pair_dim).flatten(-2).to(x.dtype)
-    return rotated if 2 * half == x.shape[-1] else torch.cat([rotated, x[..., 2 * half :]], -1)
+def rotate_queries(q: Tensor, rotary: Rotary, starts: Tensor, offsets: Tensor | None) -> Tensor:
+    """For queries that don't stand where the new keys do."""
+    sequences, indices = tokens_of(q, offsets)
+    positions = spread(starts, q, offsets) + indices * rotary.ordered
+    if is_readable(positions) and (bad := (positions >= len(rotary.cos)) & (sequences < len(starts))).any():
+        raise ValueError(f"q has a token at position {positions[bad][0]}, but rotary_cos has {len(rotary.cos)} rows")
+    return rotate(q, rotary.cos, rotary.sin, positions, rotary.interleaved)

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_ops._tokens import tokens_of
 from attn_ops.compat._checks import need_dimensions, need_like
 from attn_ops.compat._flash.attend import Results, attend_cached, attend_given, used_keys
 from attn_ops.compat._flash.descales import Descales, check_descales, descaled, widened
-from attn_ops.compat._indices import spread, tokens_of
+from attn_ops.compat._indices import spread
 
 
 def _latent_keys(k_cache: Tensor, v_cache: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import attn_ops
+from attn_ops._tokens import tokens_of
 from attn_ops.compat._checks import need_dimensions, refuse_given
 from attn_ops.compat._flash.attend import attend_cached, used_keys
 from attn_ops.compat._flash.conventions import score_options, their_lse
 from attn_ops.compat._flash.gradients import differentiate
-from attn_ops.compat._indices import tokens_of
 from attn_ops.compat.flash_attn._prefill import prefill_with_seed
 from attn_ops.compat.flash_attn._weights import ROUNDING
 

@@ -79,6 +79,16 @@ def _write_cache(cls: type, op: Any, types: Any, args: tuple, options: dict) -> 
     op(**local)
 
 
+def _append(cls: type, op: Any, types: Any, args: tuple, options: dict) -> tuple[Tensor, Tensor]:
+    arguments = _by_name(op, args, options)
+    lead = "k_cache" if arguments["q"] is None else "q"
+    split, local = _localise(lead, arguments, written=("k_cache", "v_cache"))
+    if split.parts("batch") > 1:
+        raise NotImplementedError(f"{lead} is sharded in dimension 0, but append takes only sharded heads")
+    q, lengths = op(**local)
+    return split.wrap(q, axes_of("q", q) if lead == "q" else {}), split.wrap(lengths, {})
+
+
 def _with_gradients_placed(arguments: dict[str, Any], like: DTensor) -> dict[str, Any]:
     """Later layers decide how a gradient arrives, and no caller can step in. So this alone may communicate."""
     names = [name for name in ("grad_out", "grad_lse") if arguments.get(name) is not None]
@@ -116,6 +126,7 @@ RULES: dict[str, Callable] = {
     **{f"{name}{suffix}": _attend for name in ("prefill", "decode", "paged") for suffix in ("", "_with_lse")},
     "paged_into": _attend,
     "write_cache": _write_cache,
+    "append": _append,
     "merge": _merge,
     # What autograd calls, with the DTensors that it saved
     "_prefill_backward": _prefill_backward,

@@ -1,5 +1,6 @@
 """The kernel of `write_cache`, for every dtype and layout."""
 
+from collections.abc import Callable
 from ctypes import c_int32, c_int64, c_void_p
 from dataclasses import dataclass
 from math import gcd
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch
 from attn_ops._backends.cuda.loader import lone_starter
-from attn_ops._backends.cuda.problem import FP8_FEATURES
+from attn_ops._backends.cuda.problem import FP8_FEATURES, RowStrides
 from attn_ops._backends.cuda.structs import Divisor, IndexLayout, divisor, head_stride, index_layout, struct
 from attn_ops._backends.experiments import overridden
 from attn_ops._backends.gpu import ceil_div
@@ -21,7 +22,8 @@ FEATURES = FP8_FEATURES
 
 WriteLayout = struct(
     "WriteLayout",
-    (c_int64, "source_token source_head source_dim scale_head page token head chunk dim"),
+    (RowStrides, "source"),
+    (c_int64, "source_dim scale_head page token head chunk dim"),
     (Divisor, "chunk_size"),
     (c_int32, "size"),
 )
@@ -48,23 +50,33 @@ class WriteConfig(KernelConfig):
     threads: int = 128
 
 
-def _side(source: Tensor | None, cache: Tensor | None, scale: Tensor | None) -> tuple[Any, bool]:
-    """Its layout, and whether both tensors can be reached 8 elements at a time."""
+def side(
+    source: Tensor | None, strides_of: Callable[[Tensor], tuple[int, ...]], cache: Tensor | None, scale: Tensor | None
+) -> tuple[Any, bool]:
+    """The keys' or the values' layout, and whether both tensors can be reached 8 elements at a time."""
     if source is None or cache is None or not cache.numel():
         return WriteLayout(), True
-    *strides, chunk_size = key_strides(cache)
-    aligned = source.stride(2) == strides[-1] == 1 and gcd(*source.stride()[:2], *strides[:-1], chunk_size) % 8 == 0
+    (*rows, column), (*strides, chunk_size) = strides_of(source), key_strides(cache)
+    aligned = column == strides[-1] == 1 and gcd(*rows, *strides[:-1], chunk_size) % 8 == 0
     aligned &= source.data_ptr() % 16 == cache.data_ptr() % min(16, 8 * cache.element_size()) == 0
-    return WriteLayout(*source.stride(), head_stride(scale), *strides, divisor(chunk_size), source.shape[2]), aligned
+    layout = RowStrides(*rows), column, head_stride(scale), *strides, divisor(chunk_size), source.shape[-1]
+    return WriteLayout(*layout), aligned
+
+
+def lanes(k: Any, v: Any) -> tuple[int, int]:
+    """For these layouts: log 2 of the threads that share a row, and the CTAs that do."""
+    vectors = ceil_div(max(k.size, v.size), 8)
+    lane_bits = min((vectors - 1).bit_length(), 5)
+    return lane_bits, ceil_div(vectors, 1 << lane_bits)
 
 
 def plan(w: CacheWrite) -> KernelLaunch:
-    (k, k_aligned), (v, v_aligned) = _side(w.k, w.k_cache, w.k_scale), _side(w.v, w.v_cache, w.v_scale)
+    k, k_aligned = side(w.k, w.row_strides, w.k_cache, w.k_scale)
+    v, v_aligned = side(w.v, w.row_strides, w.v_cache, w.v_scale)
     config = WriteConfig(element=w.k.dtype, stored=w.stored_dtype, k_aligned=k_aligned, v_aligned=v_aligned)
     config = overridden("write_cache", config)
     pages, page_size, kv_heads = w.k_cache.shape[:3]
-    rows, vectors = len(w.slots) * kv_heads, ceil_div(max(k.size, v.size), 8)
-    lane_bits = min((vectors - 1).bit_length(), 5)
+    rows, (lane_bits, column_ctas) = len(w.slots) * kv_heads, lanes(k, v)
     params = WriteParams(
         k=k,
         v=v,
@@ -75,7 +87,7 @@ def plan(w: CacheWrite) -> KernelLaunch:
         rows=rows,
         lane_bits=lane_bits,
     )
-    grid = (ceil_div(rows, config.threads >> lane_bits), ceil_div(vectors, 1 << lane_bits))
+    grid = (ceil_div(rows, config.threads >> lane_bits), column_ctas)
     return KernelLaunch(config, grid, config.threads, tail=bytes(params)[WriteParams.k.offset :])
 
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from attn_ops._ops.checks import check_rotary_tables
+from attn_ops._tokens import rotate
 from attn_ops.compat._checks import need_dimensions
-from attn_ops.compat._flash.rotary import rotate
 
 __all__ = ["apply_rotary_emb", "apply_rotary_emb_func"]
 
@@ -23,6 +24,7 @@ def apply_rotary_emb(
     if cu_seqlens is not None:
         raise NotImplementedError("cu_seqlens is given, but apply_rotary_emb takes only dense input")
     need_dimensions("x", x, "B", "S", "heads", "D")
+    check_rotary_tables("", cos, sin, x.shape[-1])
     if isinstance(seqlen_offsets, Tensor):
         need_dimensions("seqlen_offsets", seqlen_offsets, x.shape[0])
         seqlen_offsets = seqlen_offsets[:, None]

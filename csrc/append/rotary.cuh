@@ -1,0 +1,80 @@
+// The rotary embedding of a thread's 8 columns: pair (a, b) becomes (a cos - b sin, b cos + a sin).
+#pragma once
+#include "write_cache/columns.cuh"
+
+constexpr Dtype ANGLE = Config::ANGLE;
+
+struct RotaryTensors {
+  const Bits<ANGLE>*cos, *sin;
+};
+
+struct RotaryLayout {
+  i64 cos_row, cos_pair, sin_row, sin_pair;  // strides, in elements
+  i64 rows;
+  int pairs;  // 0 without tables
+};
+
+template <Dtype TYPE> struct RealOf {
+  using Type = float;
+};
+template <> struct RealOf<Dtype::float64> {
+  using Type = double;
+};
+using Real = RealOf<ELEMENT>::Type;
+
+template <Dtype TYPE, int COUNT> INLINE Real real_of(const Vector<TYPE, COUNT>& x, int i) {
+  if constexpr (TYPE == Dtype::float64) return __longlong_as_double(x.bits[i]);
+  else return x.get(i);
+}
+
+// Where they are ALIGNED, all 8 columns turn or none does, and they lie in one half.
+template <bool ALIGNED, bool INTERLEAVED> struct Rotation {
+  static constexpr int ANGLES = INTERLEAVED ? 4 : 8;
+  const RotaryTensors& tensors;
+  const RotaryLayout& layout;
+  int first;
+  Vector<ELEMENT, 8> partners;
+  Vector<ANGLE, ANGLES> cos, sin;
+  bool in_table;
+
+  INLINE bool turns(int i) const { return first + (ALIGNED ? 0 : i) < 2 * layout.pairs; }
+  INLINE bool is_second(int i) const { return INTERLEAVED ? i % 2 : first + (ALIGNED ? 0 : i) >= layout.pairs; }
+  INLINE int pair(int i) const { return INTERLEAVED ? (first + i) / 2 : first + i - is_second(i) * layout.pairs; }
+
+  template <class Row> INLINE void read_partners(const Row& row) {
+    auto partner = [&](int i) { return row.from + (pair(i) + !is_second(i) * layout.pairs) * row.layout.source_dim; };
+    if constexpr (INTERLEAVED) {
+    UNROLL for (int i = 0; i < 8; ++i) partners.bits[i] = row.source.bits[i ^ 1];
+    } else if constexpr (ALIGNED) {
+      if (turns(0)) partners = *reinterpret_cast<const Vector<ELEMENT, 8>*>(partner(0));
+    } else {
+      UNROLL for (int i = 0; i < 8; ++i) if (turns(i)) partners.bits[i] = *partner(i);
+    }
+  }
+
+  INLINE void read_angles(i64 position) {
+    in_table = u64(position) < layout.rows;
+    if (!in_table || !turns(0)) return;
+    const Bits<ANGLE>*cos_row = tensors.cos + position * layout.cos_row, *sin_row = tensors.sin + position * layout.sin_row;
+    if constexpr (ALIGNED) {
+      cos = *reinterpret_cast<const Vector<ANGLE, ANGLES>*>(cos_row + pair(0));
+      sin = *reinterpret_cast<const Vector<ANGLE, ANGLES>*>(sin_row + pair(0));
+    } else {
+      UNROLL for (int angle = 0; angle < ANGLES; ++angle) {
+        int j = min(pair(angle * 8 / ANGLES), layout.pairs - 1);
+        cos.bits[angle] = cos_row[j * layout.cos_pair], sin.bits[angle] = sin_row[j * layout.sin_pair];
+      }
+    }
+  }
+
+  // A position that the tables lack gives NaN.
+  template <Dtype TYPE> INLINE void apply(Vector<TYPE, 8>& x) const {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      if (!turns(i)) break;
+      Real along = real_of(x, i) * real_of(cos, i * ANGLES / 8), across = real_of(partners, i) * real_of(sin, i * ANGLES / 8);
+      Real turned = !in_table ? __int_as_float(0x7fc00000) : is_second(i) ? along + across : along - across;
+      if constexpr (TYPE == Dtype::float64) x.bits[i] = __double_as_longlong(turned);
+      else x.set(i, turned);
+    }
+  }
+};
