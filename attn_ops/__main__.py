@@ -57,7 +57,7 @@ def _status(call: Callable[[], Tensor], expected: Tensor) -> str:
     return f"{'ok' if error <= TOLERANCE else 'FAILED'}: the error against SDPA is {error:.1e}"
 
 
-def _other_calls(q: Tensor, k: Tensor, v: Tensor) -> dict[str, tuple[Tensor, ...]]:
+def _other_calls(q: Tensor, k: Tensor, v: Tensor) -> dict[str, tuple]:
     """Arguments for `explain`, from prefill's."""
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
     caches, slots = (torch.empty_like(k), torch.empty_like(v)), torch.arange(TOKENS, device=q.device)
@@ -69,7 +69,7 @@ def _other_calls(q: Tensor, k: Tensor, v: Tensor) -> dict[str, tuple[Tensor, ...
     }
 
 
-def _print_choice(op: str, arguments: tuple[Tensor, ...]) -> bool:
+def _print_choice(op: str, arguments: tuple) -> bool:
     """Returns whether a backend failed."""
     try:
         choice = attn_ops.explain(op, *arguments)

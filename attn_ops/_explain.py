@@ -12,6 +12,7 @@ from torch import Tensor
 from attn_ops._arguments import check_arguments
 from attn_ops._backends.choice import choose, reasons_against_others
 from attn_ops._ops.run import CHECKS, process_backend
+from attn_ops._outline import outline_of
 from attn_ops._problem import (
     LOWERINGS,
     Append,
@@ -20,6 +21,7 @@ from attn_ops._problem import (
     Call,
     MaskBackward,
     Merge,
+    Problem,
     Results,
     lse_dtype,
     paged_problem,
@@ -79,5 +81,6 @@ def explain(op: str, *args: Any, **options: Any) -> Explanation:
             raise TypeError(f"{op} is missing a required argument: {missing[1]}") from None
         raise
     CHECKS[call.kind](call)
-    choice = choose(call, process_backend())
+    backend = process_backend()
+    choice = choose(outline_of(call, backend) if isinstance(call, Problem) else call, backend)
     return Explanation(choice.backend, reasons_against_others(call, choice))

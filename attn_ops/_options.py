@@ -5,6 +5,7 @@ An option fails closed: every kernel declines a call that uses it, until the ker
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -32,6 +33,8 @@ def _finite(name: str, value: float, p: "Problem") -> None:
 def _window(name: str, value: int, p: "Problem") -> None:
     if value < -1:
         raise ValueError(f"{name} is {value}, but must be 0 or more, or -1 for no bound")
+    if type(value) is int and value >= 2**63:
+        raise ValueError(f"{name} is {value}, but must fit in 64 bits")
 
 
 def _cap(name: str, value: float, p: "Problem") -> None:
@@ -181,5 +184,6 @@ for _name, _row in list(vars(Options).items()):
         setattr(Options, _name, _row.default)
 
 
+@cache
 def options_of(op: str) -> dict[str, Option]:
     return {name: row for name, row in OPTIONS.items() if op in row.ops}

@@ -7,6 +7,7 @@ shared page.
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -47,8 +48,14 @@ def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _describe(values: Iterable[Any]) -> list[Hashable]:
-    return [(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) if isinstance(t, Tensor) else t for t in values]
+NOT_TENSORS = frozenset({NoneType, bool, int, float, str, torch.dtype})  # `isinstance(x, Tensor)` is slow to say no
+
+
+def describe(values: Iterable[Any]) -> list[Hashable]:
+    """Arguments as they stand in a signature."""
+    return [
+        t if type(t) in NOT_TENSORS else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in values
+    ]
 
 
 def _features(arguments: dict[str, Any], stored_dtype: torch.dtype) -> list[str]:
@@ -105,8 +112,8 @@ class Problem(Options):
         return Problem(**(vars(self) | changes))
 
     def signature(self) -> Hashable:
-        arguments = vars(self)
-        return (*arguments, *_describe(arguments.values()), self.k.data_ptr() == self.v.data_ptr())
+        arguments = self.__dict__
+        return (*arguments, *describe(arguments.values()), self.k.data_ptr() == self.v.data_ptr())
 
     def features(self) -> list[str]:
         return _features(vars(self), self.stored_dtype)
@@ -135,9 +142,8 @@ class Problem(Options):
     @property
     def max_q_len(self) -> int:
         """Every sequence's query count; when packed, the count of all tokens, which only bounds each one's."""
-        if self.packed:
-            return self.q.shape[0]
-        return self.q.shape[1] if self.q.ndim == 4 else 1
+        shape = self.q.shape
+        return shape[0] if self.cu_seqlens_q is not None else shape[1] if len(shape) == 4 else 1
 
     @property
     def tokens(self) -> int:
@@ -157,7 +163,7 @@ class Problem(Options):
 
     def token_strides(self, t: Tensor) -> tuple[int, ...]:
         """(sequence, token, ...) strides of a tensor whose leading dimensions are q's: q, out, lse or a mask."""
-        if self.packed:
+        if self.cu_seqlens_q is not None:
             return (0, *t.stride())
         return t.stride() if self.q.ndim == 4 else (t.stride(0), 0, *t.stride()[1:])
 
@@ -227,6 +233,8 @@ def prefill_problem(
     cu_seqlens_k: Tensor | None = None,
     **options: Any,
 ) -> Problem:
+    if cu_seqlens_q is None and cu_seqlens_k is None:  # each argument makes the signature longer
+        return Problem(op="prefill", q=q, k=k, v=v, **options)
     cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
     return Problem(op="prefill", q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **options)
 
@@ -244,16 +252,9 @@ def paged_problem(
     cu_seqlens_q: Tensor | None = None,
     **options: Any,
 ) -> Problem:
-    return Problem(
-        op="paged",
-        q=q,
-        k=k_cache,
-        v=v_cache,
-        block_table=block_table,
-        seq_lens=seq_lens,
-        cu_seqlens_q=cu_seqlens_q,
-        **options,
-    )
+    if cu_seqlens_q is not None:
+        options["cu_seqlens_q"] = cu_seqlens_q
+    return Problem(op="paged", q=q, k=k_cache, v=v_cache, block_table=block_table, seq_lens=seq_lens, **options)
 
 
 LOWERINGS: dict[str, Callable[..., Problem]] = {
@@ -277,7 +278,7 @@ class Write:
     cache_dtype: torch.dtype | None
 
     def signature(self) -> Hashable:
-        return tuple(_describe(vars(self).values()))
+        return tuple(describe(self.__dict__.values()))
 
     def features(self) -> list[str]:
         return _features(vars(self), self.stored_dtype)
@@ -386,7 +387,7 @@ class Merge:
     lse_b: Tensor
 
     def signature(self) -> Hashable:
-        return tuple(_describe(vars(self).values()))
+        return tuple(describe(self.__dict__.values()))
 
     def features(self) -> list[str]:
         return []
@@ -419,7 +420,7 @@ class Backward:
     results: Results
 
     def signature(self) -> Hashable:
-        return (self.problem.signature(), *_describe(self.results))
+        return (self.problem.signature(), *describe(self.results))
 
     def features(self) -> list[str]:
         return self.problem.features()
@@ -455,6 +456,7 @@ class Gradients(NamedTuple):
 
 # What a backend prepares for a signature. A launch outlives its call, so it must hold no tensor.
 Launch = Callable[[Problem, Tensor, Tensor | None], None]  # (problem, out, lse); lse is contiguous
+Fit = Callable[[Problem], Launch]  # what is prepared for an outline: it gives each of its signatures a launch
 BackwardLaunch = Callable[[Problem, Results], Gradients]
 WriteLaunch = Callable[[CacheWrite], None]
 AppendLaunch = Callable[[Append, Tensor, Tensor], None]  # (append, rotated q, new lengths); both are contiguous

@@ -69,6 +69,20 @@ forward_ad_level: Callable[[], int] = (
     else partial(getattr, forward_ad, "_current_level")
 )
 
+# Modes, transforms and tracers each add a key to the thread's. Without these names every call is dispatched.
+_thread_keys = _optional("torch._C:_dispatch_tls_local_include_set", None)
+_autocast_is_on = _optional("torch._C:_is_any_autocast_enabled", lambda: True)
+_profiler_is_on = _optional("torch._C:_autograd._profiler_enabled", lambda: True)
+_USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView).raw_repr()
+
+
+def dispatch_is_plain() -> bool:
+    """Whether nothing in this thread watches or changes ops."""
+    return not (
+        _thread_keys is None or _thread_keys().raw_repr() & ~_USUAL_KEYS or _autocast_is_on() or _profiler_is_on()
+    )
+
+
 # Unlike SDPA, it gives lse. Without it the torch backend takes its general path.
 fused_cpu_attention: Callable | None = _optional("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu", None)
 

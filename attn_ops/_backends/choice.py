@@ -143,7 +143,7 @@ def _is_news(name: str, reason: str) -> bool:
 
 
 def prepare(call: Call, backend: str) -> Callable:
-    """The launch for the call's signature."""
+    """What the chosen backend's `Support.prepare` gives."""
     name, launch, passed_over = choose(call, backend)
     failures = [
         f"\n  not {other}: {reason}"

@@ -21,7 +21,7 @@ def _differentiate(p: Problem, results: Results) -> Gradients:
 
 
 LAUNCHES: dict[str, Callable] = {
-    "attention": _attend,
+    "attention": lambda p: _attend,
     "backward": _differentiate,
     "mask_backward": lambda p, results: p.attn_mask.new_zeros(p.attn_mask.shape),
     "write_cache": lambda w: None,

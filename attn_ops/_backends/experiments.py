@@ -1,4 +1,4 @@
-"""Two switches for work on the kernels. Both are read when a signature is first met."""
+"""Two switches for work on the kernels. Both are read when a call is first prepared."""
 
 import hashlib
 import os
@@ -31,7 +31,7 @@ def overridden(kernel: str, config: Config) -> Config:
         if field not in (known := [f.name for f in fields(config)]):
             raise ValueError(f"ATTN_OPS_CONFIG has {entry!r}, but the fields of {kernel} are {', '.join(known)}")
         changes[field] = literal_eval(value)
-    return replace(config, **changes)
+    return replace(config, **changes) if changes else config
 
 
 def dump(kernel: str, config: object, files: dict[str, str | bytes]) -> None:

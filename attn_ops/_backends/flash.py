@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn_ops._backends.support import Support
-from attn_ops._problem import Launch, Problem
+from attn_ops._problem import Fit, Problem
 
 # Best first: the version, its module, and the module that lists what its build left out.
 CANDIDATES = (
@@ -171,10 +171,10 @@ def _decline(p: Problem) -> str | None:
     return choice if isinstance(choice, str) else None
 
 
-def _prepare(p: Problem) -> Launch:
+def _prepare(p: Problem) -> Fit:
     choice = _choose(p)
     assert isinstance(choice, Library), choice
-    return partial(_launch, choice)
+    return lambda p: partial(_launch, choice)
 
 
 # Its dropout cannot follow `dropout_seed`, and it divides its work by the batch, so it is not `batch_invariant`.

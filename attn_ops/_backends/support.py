@@ -17,9 +17,12 @@ def unsupported(call: Call, features: Collection[str]) -> str | None:
 
 
 class Support(NamedTuple):
-    """A backend's kernels for one kind of call. Each function takes a call that has passed its checks."""
+    """A backend's kernels for one kind of call. Each function takes a call that has passed its checks.
+
+    For attention that is the call's outline.
+    """
 
     features: Collection[str]  # a call that uses any other is declined
-    prepare: Callable[[Any], Callable]  # does all compiling and loading, and gives the signature's launch
+    prepare: Callable[[Any], Callable]  # compiles and loads. It gives a `Fit` for attention, and otherwise a launch
     decline: Callable[[Any], str | None] = _no_reason  # any further reason that they cannot run it
     slow_because: Callable[[Any], str | None] = _no_reason  # why `auto` prefers Triton, where that can run it

@@ -115,12 +115,12 @@ def _is_recorded(name: str, args: tuple, options: dict) -> bool:
 
 def _register(name: str, recorded: Callable[[torch.DispatchKeySet, tuple, dict], Any]) -> None:
     """`recorded` serves the calls that autograd must record."""
-    call = _below_autograd(name)
+    call, real = _below_autograd(name), REAL_KERNELS[name]
 
     def kernel(keyset: torch.DispatchKeySet, *args: Any, **options: Any) -> Any:
         if _is_recorded(name, args, options):
             return recorded(keyset, args, options)
-        return call(keyset, args, options)
+        return real(*args, **options) if keyset.raw_repr() in _PLAIN_KEYSETS else call(keyset, args, options)
 
     LIBRARY.impl(name, kernel, "Autograd", with_keyset=True)
 

@@ -1,7 +1,6 @@
 """Real and fake kernels of the ops that return new tensors."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,11 +27,9 @@ def _merge_fake(*sides: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _kernel(attend: Callable[[Problem], tuple], lower: Callable[..., Problem], with_lse: bool) -> Callable:
-    def kernel(*args: Any, **options: Any) -> Any:
-        results = attend(lower(*args, with_lse=with_lse, **options))
-        return results if with_lse else results[0]
-
-    return kernel
+    if with_lse:
+        return lambda *args, **options: attend(lower(*args, with_lse=True, **options))
+    return lambda *args, **options: attend(lower(*args, **options))[0]
 
 
 def register_kernels(name: str, real: Callable, fake: Callable) -> None:

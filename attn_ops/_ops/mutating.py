@@ -11,13 +11,11 @@ from attn_ops._ops.checks import check_append, check_attention, check_cache_writ
 from attn_ops._ops.functional import register_kernels
 from attn_ops._ops.placement import view_at
 from attn_ops._problem import Append, CacheWrite, paged_problem
-from attn_ops._torch_private import below_autograd, need_tracing_rules
+from attn_ops._torch_private import need_tracing_rules
 
 
 def _write_cache(*args: Any) -> None:
-    w = CacheWrite(*args)
-    with below_autograd():  # or the torch backend's stores would record a gradient
-        run.write_cache(w)
+    run.write_cache(w := CacheWrite(*args))
     increment_version((w.k_cache,) if w.v_cache is None else (w.k_cache, w.v_cache))
 
 
@@ -27,9 +25,7 @@ def _write_cache_fake(*args: Any) -> None:
 
 
 def _append(*args: Any) -> tuple[Tensor, Tensor]:
-    a = Append(*args)
-    with below_autograd():
-        results = run.append(a)
+    results = run.append(a := Append(*args))
     increment_version((a.k_cache,) if a.v_cache is None else (a.k_cache, a.v_cache))
     return results
 

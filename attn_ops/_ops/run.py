@@ -1,4 +1,7 @@
-"""The way down from an op: checks, backend, launch. All but the launch is remembered for each signature."""
+"""The way down from an op: checks, backend, launch. All but the launch is remembered for each signature.
+
+For attention, most of it is remembered for each outline, which nearby lengths share.
+"""
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
@@ -13,6 +16,7 @@ from attn_ops._ops.checks import check_append, check_attention, check_backward, 
 from attn_ops._ops.environment import reader
 from attn_ops._ops.values import check_append_values, check_attention_values, check_slots, values_are_checked
 from attn_ops._options import backend_name
+from attn_ops._outline import outline_of
 from attn_ops._problem import Append, Backward, CacheWrite, Call, Gradients, MaskBackward, Merge, Problem, lse_dtype
 
 MAX_BACKWARD_DIM = 256
@@ -53,20 +57,31 @@ CHECKS: dict[str, Callable[[Any], None]] = {
 }
 
 
+def _prepare(call: Call, backend: str, tf32: bool) -> Callable:
+    if not isinstance(call, Problem):
+        CHECKS[call.kind](call)
+        return prepare(call, backend)
+    outline = outline_of(call, backend)
+    memo = memo_for(("outline", outline.signature(), backend, tf32))
+    if not memo:
+        check_attention(call)
+        memo.append(prepare(outline, backend))
+    return memo[0](call)
+
+
 def _launch_for(call: Call) -> Callable:
-    backend = process_backend() if call.backend == "auto" else call.backend
-    tf32 = call.lead.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    backend = process_backend() if call.backend == "auto" and _named_backend() else call.backend
+    tf32 = call.lead.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     memo = memo_for((call.signature(), backend, tf32))
     if not memo:
-        CHECKS[call.kind](call)
-        memo.append(prepare(call, backend))
+        memo.append(_prepare(call, backend, tf32))
     return memo[0]
 
 
 def new_results(p: Problem) -> tuple[Tensor, Tensor | None]:
-    *rows, _ = p.q.shape  # sizes are parsed faster one by one than in a tuple
-    out = p.q.new_empty(*rows, p.v_dim) if p.out is None else p.out
-    return out, p.q.new_empty(*rows, dtype=lse_dtype(p.q.dtype)) if p.with_lse else None
+    *rows, _ = (q := p.q).shape  # sizes are parsed faster one by one than in a tuple
+    out = q.new_empty(*rows, p.v.shape[-1]) if p.out is None else p.out
+    return out, q.new_empty(*rows, dtype=lse_dtype(q.dtype)) if p.with_lse else None
 
 
 def attend(p: Problem) -> tuple[Tensor, Tensor | None]:

@@ -4,7 +4,7 @@ Only attention is swapped, so nobody pays for page bookkeeping: everyone's slots
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, groupby
@@ -63,7 +63,7 @@ def _pages(work: Workload) -> tuple[Caches, list[int]]:
     return work.new_caches(sum(work.page_counts), PAGE_SIZE), list(accumulate(work.page_counts[:-1], initial=0))
 
 
-def _fastest(work: Workload, forms: dict[str, Callable[[], Attend]], tokens: int, caches: Caches) -> str:
+def _fastest(work: Workload, forms: Mapping[str, Callable[[], Attend]], tokens: int, caches: Caches) -> str:
     """The name of the form that takes least time on one layer."""
     q = torch.randn(tokens, work.config.heads, work.config.head_size, dtype=work.dtype, device=work.device)
     timers = {}

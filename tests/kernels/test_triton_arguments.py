@@ -71,7 +71,7 @@ def run_calls_at_the_limits():
     decode = paged_problem(rows[:, 0], cache, cache, table, index, sinks=index.half(), **widest)
     mixed = decode.replace(q=rows[0], cu_seqlens_q=vast(3, 2, dtype=torch.int64)[:, 0])
     for p in (trained, decode, decode.replace(batch_invariant=True), mixed):
-        launches.prepare(p)(p, p.q, None)
+        launches.prepare(p)(p)(p, p.q, None)
     backward.prepare_backward(trained)(trained, Results(rows, lse, rows, lse))
     for shape in ((2, 2, 1, most), (most // 4, 64), (1,)):
         own_keys = keys[:, : shape[-1]] if len(shape) == 2 else keys

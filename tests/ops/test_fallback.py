@@ -203,7 +203,7 @@ def test_the_self_check_shows_the_failure(monkeypatch, capsys):
         _, cause = fail_to_import(monkeypatch, name)
     assert main([]) == 1
     printed = capsys.readouterr().out
-    assert printed.count("auto picks torch") == printed.count(f"not triton: it failed with ImportError: {cause}") == 5
+    assert printed.count("auto picks torch") == printed.count(f"not triton: it failed with ImportError: {cause}") == 6
 
 
 @pytest.mark.gpu

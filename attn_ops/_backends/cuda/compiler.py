@@ -30,6 +30,7 @@ def version() -> tuple[int, int]:
     return nvrtc.nvrtcVersion()[1:]
 
 
+@cache
 def target_for(capability: tuple[int, int]) -> str:
     """Machine code if this NVRTC knows the GPU. Otherwise PTX for the nearest older one, which the driver compiles."""
     wanted = 10 * capability[0] + capability[1]

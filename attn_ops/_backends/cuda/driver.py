@@ -1,15 +1,18 @@
 """The few calls into the CUDA driver: contexts, launches and tensor maps."""
 
 import ctypes
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from cuda.bindings import driver as cu
 
 from attn_ops._backends.cuda.tensor_maps import TensorMap
+
+Launch = TypeVar("Launch", bound=Callable)
 
 STRUCT_PADDING = bytes(64)  # the driver reads a struct up to its alignment
 
@@ -32,10 +35,6 @@ def captures_pdl() -> bool:
     return _checked(cu.cuDriverGetVersion()) >= 12030
 
 
-def current_context() -> int:
-    return int(cu.cuCtxGetCurrent()[1])
-
-
 @contextmanager
 def made_current(device: int) -> Iterator[None]:
     _checked(cu.cuCtxPushCurrent(primary_context(device)))
@@ -43,6 +42,19 @@ def made_current(device: int) -> Iterator[None]:
         yield
     finally:
         _checked(cu.cuCtxPopCurrent())
+
+
+def in_context(device: int, launch: Launch) -> Launch:
+    """`launch`, even when another GPU is current, or the thread is new and has no context."""
+    context, current = primary_context(device), cu.cuCtxGetCurrent
+
+    def launch_here(*args: Any) -> Any:
+        if int(current()[1]) == context:
+            return launch(*args)
+        with made_current(device):
+            return launch(*args)
+
+    return cast(Launch, launch_here)
 
 
 def load_function(image: bytes, name: str, device: int, shared_bytes: int) -> Any:
@@ -53,6 +65,7 @@ def load_function(image: bytes, name: str, device: int, shared_bytes: int) -> An
     return function
 
 
+@lru_cache(maxsize=1024)
 def launcher(
     function: Any, grid: tuple[int, int], threads: int, shared_bytes: int, pdl: bool
 ) -> Callable[[int, bytes], None]:
@@ -73,7 +86,9 @@ def launcher(
 
     def start(stream: int, params: bytes) -> None:
         pointer = ctypes.c_char_p(params + STRUCT_PADDING)
-        _checked(cu.cuLaunchKernelEx(config_for(stream), function, ctypes.addressof(pointer), 0))
+        result = cu.cuLaunchKernelEx(config_for(stream), function, ctypes.addressof(pointer), 0)
+        if result[0]:
+            _checked(result)
 
     return start
 
@@ -86,22 +101,22 @@ def _encode_tiled() -> Any:
     return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(_checked((error, address)))
 
 
+# The arguments after a tensor map's arrays, and the one before them.
+_MAP_FORM = (
+    cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
+    cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B.value,
+    cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B.value,
+    cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
+)
+_MAP_ELEMENT = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16.value
+_MapRoom, _UNIT_STEPS = ctypes.c_char * (128 + 64), array("I", [1] * 5).tobytes()
+
+
 @lru_cache(maxsize=4096)  # encoding takes microseconds, and PyTorch's allocator keeps returning the same addresses
 def encode(tensor_map: TensorMap, address: int) -> bytes:
-    room, rank = ctypes.create_string_buffer(128 + 64), len(tensor_map.box)
-    aligned = (ctypes.addressof(room) + 63) & -64
-    error = _encode_tiled()(
-        aligned,
-        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16.value,
-        rank,
-        address,
-        (ctypes.c_uint64 * rank)(*tensor_map.sizes),
-        (ctypes.c_uint64 * rank)(*tensor_map.strides),
-        (ctypes.c_uint32 * rank)(*tensor_map.box),
-        (ctypes.c_uint32 * rank)(*[1] * rank),
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
-        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B.value,
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B.value,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
-    )
-    return _checked((cu.CUresult(error), ctypes.string_at(aligned, 128)))
+    _, sizes, strides, box = tensor_map
+    room, arrays = _MapRoom(), (array("Q", sizes).tobytes(), array("Q", strides).tobytes(), array("I", box).tobytes())
+    gap = -(start := ctypes.addressof(room)) % 64
+    if error := _encode_tiled()(start + gap, _MAP_ELEMENT, len(box), address, *arrays, _UNIT_STEPS, *_MAP_FORM):
+        _checked((cu.CUresult(error),))
+    return room.raw[gap : gap + 128]

@@ -1,9 +1,11 @@
 """What every kernel's module gives: a config, which is compiled, and a launch of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import ClassVar, NamedTuple
 
 from attn_ops._backends.cuda.tensor_maps import TensorMap
+from attn_ops._problem import Problem
 
 
 def _literal(value: object) -> str:
@@ -12,7 +14,7 @@ def _literal(value: object) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelConfig:
-    """All that a kernel is compiled with, as a pure function of a signature and a GPU. It holds no length.
+    """All that a kernel is compiled with, as a pure function of a call and a GPU. It holds no length.
 
     Each field is a constant of the source's `Config`, in capitals.
     """
@@ -40,7 +42,7 @@ class KernelLaunch(NamedTuple):
     threads: int
     shared_bytes: int = 0
     tail: bytes = b""
-    maps: tuple[TensorMap | None, ...] = ()  # None leaves room for one
+    maps: tuple[Callable[[Problem], TensorMap] | None, ...] = ()  # of the exact call; None leaves room for one
     entry: str | None = None  # a kernel of the config's source other than its main one
 
     @property

@@ -1,5 +1,6 @@
 """Runs an attention call's plan. This is the part of the backend that every call pays for."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,35 +10,43 @@ from attn_ops._backends.cuda import driver
 from attn_ops._backends.cuda.layouts import has_aligned_rows
 from attn_ops._backends.cuda.loader import starter
 from attn_ops._backends.cuda.plan import make_plan
-from attn_ops._backends.cuda.problem import describe_layout, tensor_packer
+from attn_ops._backends.cuda.problem import describe_layout, tensor_packer, with_exact_sizes
+from attn_ops._backends.cuda.tensor_maps import TensorMap
 from attn_ops._backends.gpu import gpu_of
-from attn_ops._problem import Launch, Problem
+from attn_ops._problem import Fit, Launch, Problem
 from attn_ops._torch_private import current_raw_stream
 
 NO_MAP = bytes(128)
 
 
-def _prepare_aligned(p: Problem) -> Launch:
-    index = p.q.device.index
-    launches, scratch_bytes = make_plan(p, gpu_of(index))
-    scratch_elements, pack_tensors = scratch_bytes // p.q.element_size(), tensor_packer(p)
-    layout, context = bytes(describe_layout(p)), driver.primary_context(index)
-    starts = [(starter(each, index), each.maps, layout + each.tail) for each in launches]
+def _encoded(maps: list[TensorMap | None], p: Problem) -> bytes:
+    return b"".join([driver.encode(m, getattr(p, m.tensor).data_ptr()) if m else NO_MAP for m in maps])
 
-    def launch(p: Problem, out: Tensor, lse: Tensor | None) -> None:
-        if driver.current_context() != context:  # another GPU is current, or the thread is new and has no context
-            with driver.made_current(index):
-                return launch(p, out, lse)
+
+def _prepare_aligned(outline: Problem) -> Fit:
+    index = outline.q.device.index
+    launches, scratch_bytes = make_plan(outline, gpu_of(index))
+    scratch_elements, pack_tensors = scratch_bytes // outline.q.element_size(), tensor_packer(outline)
+    kernels = [(starter(each, index), each.maps, each.tail) for each in launches]
+    outline_layout = describe_layout(outline)
+
+    def run(kernels: list[tuple], p: Problem, out: Tensor, lse: Tensor | None) -> None:
         scratch = p.q.new_empty(scratch_elements) if scratch_elements else None
         tensors = pack_tensors(
             p, out.data_ptr(), 0 if lse is None else lse.data_ptr(), 0 if scratch is None else scratch.data_ptr()
         )
         stream = current_raw_stream(index)
-        for start, maps, fixed in starts:
-            encoded = [driver.encode(m, getattr(p, m.tensor).data_ptr()) if m else NO_MAP for m in maps]
-            start(stream, b"".join((*encoded, tensors, fixed)))
+        for start, maps, fixed in kernels:
+            start(stream, _encoded(maps, p) + tensors + fixed if maps else tensors + fixed)
 
-    return launch
+    run_here = driver.in_context(index, run)
+
+    def fit(p: Problem) -> Launch:
+        layout = bytes(with_exact_sizes(outline_layout, p))
+        fitted = [(start, maps and [make and make(p) for make in maps], layout + tail) for start, maps, tail in kernels]
+        return partial(run_here, fitted)
+
+    return fit
 
 
 def _unreadable(p: Problem) -> list[str]:
@@ -56,14 +65,14 @@ def _with_copies(p: Problem, names: list[str]) -> Problem:
     return p.replace(**copies)
 
 
-def prepare(p: Problem) -> Launch:
-    names = _unreadable(p)
-    launch = _prepare_aligned(_with_copies(p, names))
+def prepare(outline: Problem) -> Fit:
+    names = _unreadable(outline)
+    fit = _prepare_aligned(_with_copies(outline, names))
 
-    def launch_with_copies(p: Problem, out: Tensor, lse: Tensor | None) -> None:
+    def launch_with_copies(launch: Launch, p: Problem, out: Tensor, lse: Tensor | None) -> None:
         p = _with_copies(p, names)
         launch(p, out if p.out is None else p.out, lse)
         if p.out is not None and p.out is not out:
             out.copy_(p.out)
 
-    return launch_with_copies if names else launch
+    return (lambda p: partial(launch_with_copies, fit(_with_copies(p, names)))) if names else fit

@@ -1,5 +1,6 @@
 """Which of the memory layouts that the kernels can read a tensor has."""
 
+from math import gcd
 from typing import Literal
 
 from torch import Tensor
@@ -10,8 +11,9 @@ CacheLayout = Literal["rows", "x-packed", "transposed"]
 
 
 def _aligned(t: Tensor, outer_dims: tuple[int, ...], alignment: int) -> bool:
-    strides = (t.stride(dim) * t.element_size() for dim in outer_dims if t.shape[dim] > 1)
-    return all(offset % alignment == 0 for offset in (t.data_ptr(), *strides))
+    shape, strides = t.shape, t.stride()
+    step = gcd(*[strides[dim] for dim in outer_dims if shape[dim] > 1]) * t.element_size()
+    return step % alignment == t.data_ptr() % alignment == 0
 
 
 def has_aligned_rows(t: Tensor) -> bool:

@@ -37,12 +37,5 @@ def starter(launch: KernelLaunch, device: int) -> Callable[[int, bytes], None]:
 
 def lone_starter(launch: KernelLaunch, device: int) -> Callable[[bytes], None]:
     """For an op of one kernel. Takes the addresses that its struct begins with."""
-    start, context = starter(launch, device), driver.primary_context(device)
-
-    def start_here(addresses: bytes) -> None:
-        if driver.current_context() != context:
-            with driver.made_current(device):
-                return start_here(addresses)
-        start(current_raw_stream(device), addresses + launch.tail)
-
-    return start_here
+    start, tail = starter(launch, device), launch.tail
+    return driver.in_context(device, lambda addresses: start(current_raw_stream(device), addresses + tail))

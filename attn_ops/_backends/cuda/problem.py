@@ -13,7 +13,7 @@ from attn_ops._backends.cuda import score_mod
 from attn_ops._backends.cuda.layouts import key_layout, value_layout
 from attn_ops._backends.cuda.structs import Divisor, IndexLayout, divisor, head_stride, index_layout, struct
 from attn_ops._dropout import threshold
-from attn_ops._problem import Problem, key_strides
+from attn_ops._problem import Problem
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 WIDEST_WINDOW = 2**62 - 2  # added to a position, it stays within 64 bits
@@ -72,33 +72,40 @@ def tensor_packer(p: Problem) -> Callable[[Problem, int, int, int], bytes]:
     return lambda p, out, lse, scratch: pack(*map(Tensor.data_ptr, present(p)), out, lse, scratch)
 
 
-def _key_strides(keys: Tensor, inner: int) -> Any:
-    strides = key_strides(keys)
-    return KeyStrides(*(n * keys.element_size() for n in (strides.page, strides.head, strides.token, inner)))
+def _key_strides(keys: Tensor, inner: int) -> tuple[int, ...]:
+    """A `KeyStrides`."""
+    strides, size = keys.stride(), keys.element_size()
+    page, token, head = (0, *strides[:2]) if len(strides) == 3 else strides[:3]
+    return page * size, head * size, token * size, inner
 
 
-def _contiguous_rows(p: Problem, row_size: int) -> Any:
-    token = p.heads * row_size
-    return RowStrides(0 if p.packed else p.max_q_len * token, token, row_size)
+def with_exact_sizes(outline_layout: Any, p: Problem) -> Any:
+    """A copy, with the fields in which the calls of one outline differ."""
+    layout, table = Layout.from_buffer_copy(outline_layout), p.block_table
+    layout.max_q_len = max_q_len = p.max_q_len
+    layout.capacity, layout.page_size = p.capacity, divisor(p.page_size)
+    layout.q = p.token_strides(p.q)[:3]
+    layout.k, layout.v = _key_strides(p.k, layout.k.inner), _key_strides(p.v, layout.v.inner)
+    tokens = 0 if p.packed else max_q_len  # from one sequence to the next
+    heads, v_dim = p.heads, p.v_dim
+    layout.lse = tokens * heads, heads, 1
+    layout.out = (tokens * heads * v_dim, heads * v_dim, v_dim) if p.out is None else p.token_strides(p.out)[:3]
+    if table is not None:
+        layout.table_row_bytes = table.stride(0) * table.element_size()
+    return layout
 
 
 def describe_layout(p: Problem) -> Any:
     bounds = (p.seq_starts, p.seq_ends, p.q_positions)
     layout = Layout(
-        q=RowStrides(*p.token_strides(p.q)[:3]),
-        out=_contiguous_rows(p, p.v_dim) if p.out is None else RowStrides(*p.token_strides(p.out)[:3]),
-        lse=_contiguous_rows(p, 1),
-        k=_key_strides(p.k, p.k.stride(3) if key_layout(p.k) == "x-packed" else 0),
-        v=_key_strides(p.v, p.v.stride(3) if value_layout(p.v) == "transposed" else 0),
+        k=KeyStrides(inner=p.k.stride(3) * p.k.element_size() if key_layout(p.k) == "x-packed" else 0),
+        v=KeyStrides(inner=p.v.stride(3) * p.v.element_size() if value_layout(p.v) == "transposed" else 0),
         k_scale_stride=head_stride(p.k_scale),
         v_scale_stride=head_stride(p.v_scale),
         window_left=min(p.window_left, WIDEST_WINDOW),
         window_right=min(p.reach_right, WIDEST_WINDOW),
-        page_size=divisor(p.page_size),
         has_bounds=p.window_left >= 0 or p.reach_right > 0 or any(t is not None for t in bounds),
         batch=p.batch,
-        max_q_len=p.max_q_len,
-        capacity=p.capacity,
         pages=p.pages,
         kv_heads=p.kv_heads,
         group_size=p.group,
@@ -108,7 +115,7 @@ def describe_layout(p: Problem) -> Any:
         if (t := getattr(p, name)) is not None:
             setattr(layout, name, index_layout(t))
     if (table := p.block_table) is not None:
-        layout.table_row_bytes, layout.table_entry_bytes = (n * table.element_size() for n in table.stride())
+        layout.table_entry_bytes = table.stride(1) * table.element_size()
     if p.sinks is not None:
         layout.sinks_stride, layout.sinks_dtype = p.sinks.stride(0), DTYPES.index(p.sinks.dtype)
     if p.draft_mask is not None:
@@ -121,4 +128,4 @@ def describe_layout(p: Problem) -> Any:
         layout.attn_mask = RowStrides(*(mask.stride(d) * mask.element_size() * (mask.shape[d] > 1) for d in (0, 2, 1)))
     if p.dropout_p:
         layout.dropout_threshold, layout.dropout_scale = threshold(p.dropout_p), 1 / (1 - p.dropout_p)
-    return layout
+    return with_exact_sizes(layout, p)

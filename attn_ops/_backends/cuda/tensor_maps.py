@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attn_ops._problem import KeyStrides, Problem, key_dim, key_strides
+from attn_ops._problem import Problem, key_dim, key_strides
 
 
 class TensorMap(NamedTuple):
@@ -17,10 +17,10 @@ class TensorMap(NamedTuple):
 
 
 def _tensor_map(tensor: str, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> TensorMap:
-    """Strides are in elements here. That of a dimension of size 1 may be anything, which the driver would refuse."""
-    return TensorMap(
-        tensor, sizes, tuple(2 * n if size > 1 else 16 for n, size in zip(strides, sizes[1:], strict=True)), box
-    )
+    """The stride of a dimension of size 1 may be anything, which the driver would refuse."""
+    if 1 in sizes:
+        strides = tuple([stride if size > 1 else 16 for stride, size in zip(strides, sizes[1:], strict=True)])
+    return TensorMap(tensor, sizes, strides, box)
 
 
 def page_octets(cache: Tensor) -> int:
@@ -33,21 +33,16 @@ def page_octets(cache: Tensor) -> int:
 def query_map(p: Problem, heads: int, tokens: int) -> TensorMap:
     seq, token, head, _ = p.token_strides(p.q)
     sizes = (p.dim, p.heads, p.max_q_len, 1 if p.packed else p.batch)
-    return _tensor_map("q", sizes, (head, token, seq), (64, heads, tokens, 1))
+    return _tensor_map("q", sizes, (2 * head, 2 * token, 2 * seq), (64, heads, tokens, 1))
 
 
 def key_map(p: Problem, tensor: str, keys: int, interleaved: bool) -> TensorMap:
     """An `interleaved` box holds all the panels of its keys, 8 keys at a time."""
     cache = getattr(p, tensor)
-    pairs = 2 // cache.element_size()  # fp8 goes as 16-bit pairs
-    dim, strides = key_dim(cache) // pairs, KeyStrides(*(n // pairs for n in key_strides(cache)))
+    size, (page, token, head, *_) = cache.element_size(), key_strides(cache)
+    pages, page_size, kv_heads = (1, *cache.shape[:2]) if cache.ndim == 3 else cache.shape[:3]
+    dim, token, head = key_dim(cache) * size // 2, token * size, head * size  # fp8 goes as 16-bit pairs
     if not interleaved:
-        sizes = (dim, p.page_size, p.kv_heads, p.pages)
-        return _tensor_map(tensor, sizes, (strides.token, strides.head, strides.page), (64, keys, 1, 1))
-    octets = (p.pages - 1) * page_octets(cache) + p.page_size // 8
-    return _tensor_map(
-        tensor,
-        (64, 8, dim // 64, octets, p.kv_heads),
-        (strides.token, 64, 8 * strides.token, strides.head),
-        (64, 8, dim // 64, keys // 8, 1),
-    )
+        return _tensor_map(tensor, (dim, page_size, kv_heads, pages), (token, head, page * size), (64, keys, 1, 1))
+    sizes = (64, 8, dim // 64, (pages - 1) * page_octets(cache) + page_size // 8, kv_heads)
+    return _tensor_map(tensor, sizes, (token, 128, 8 * token, head), (64, 8, dim // 64, keys // 8, 1))

@@ -11,7 +11,7 @@ _MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_
 _TRAINABLE = {"scale", "sinks", "dropout_p", "dropout_seed", "batch_invariant", *_MASKS, *SCORE_MODS}
 
 KERNELS = {
-    "attention": Support({*_TRAINABLE, *_FP8, "draft_mask"}, lambda p: attend),
+    "attention": Support({*_TRAINABLE, *_FP8, "draft_mask"}, lambda outline: lambda p: attend),
     "backward": Support(_TRAINABLE, lambda call: differentiate),
     "mask_backward": Support(_TRAINABLE, lambda call: differentiate_mask),
     "write_cache": Support(_FP8, lambda w: write_cache),

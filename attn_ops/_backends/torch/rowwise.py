@@ -8,6 +8,7 @@ from attn_ops._require import FP8_DTYPES
 from attn_ops._tokens import locate_tokens, new_lengths, rotate
 
 
+@torch.no_grad()
 def write_cache(w: CacheWrite) -> None:
     if w.k.is_cuda and torch.cuda.is_current_stream_capturing():
         raise NotImplementedError("the torch backend reads slots on the host, so a CUDA graph cannot capture it")
@@ -25,9 +26,10 @@ def write_cache(w: CacheWrite) -> None:
             values = values.float() if scale is None else values.float() / scale.reshape(-1, 1)
             values = values.clamp(-largest, largest).to(w.stored_dtype).view(torch.uint8)
             cache = cache.view(torch.uint8)
-        cache[slots // page_size, slots % page_size] = values.reshape(len(rows), *cache.shape[2:])
+        cache[slots // page_size, slots % page_size] = values.detach().reshape(len(rows), *cache.shape[2:])
 
 
+@torch.no_grad()
 def append(a: Append, q: Tensor, lengths: Tensor) -> None:
     tokens, k = locate_tokens(a), a.k
     if a.cos is not None and a.sin is not None:

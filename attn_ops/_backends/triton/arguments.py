@@ -170,35 +170,42 @@ def with_float32_sinks(p: Problem) -> Problem:
     return p.replace(sinks=p.sinks.to(torch.float32, memory_format=torch.contiguous_format))
 
 
+def exact_sizes(p: Problem) -> dict:
+    """The fields of `Call` in which the calls of one outline differ."""
+    max_q_len, page_size, token = p.max_q_len, p.page_size, p.heads * p.v_dim
+    new_out = (0 if p.packed else max_q_len * token, token, p.v_dim, 1)
+    return {
+        "max_q_len": max_q_len,
+        "page_size": page_size,
+        "capacity": p.capacity,
+        "by_page_size": _divisor(page_size),
+        "q": RowStrides._make(p.token_strides(p.q)),
+        "out": RowStrides._make(new_out if p.out is None else p.token_strides(p.out)),
+        "k": CacheStrides._make(key_strides(p.k)),
+        "v": CacheStrides._make(key_strides(p.v)),
+        "table_sequence": _index_strides(p.block_table, 0).entry,
+    }
+
+
 def describe_call(p: Problem) -> Call:
-    out = torch.empty(p.out_shape, device="meta") if p.out is None else p.out
     draft = (0, 0, 0) if p.draft_mask is None else p.token_strides(p.draft_mask)
     fields: dict = {
         "batch": p.batch,
-        "max_q_len": p.max_q_len,
         "kv_heads": p.kv_heads,
         "group_size": p.group,
         "dim": p.dim,
         "v_dim": p.v_dim,
         "pages": p.pages,
-        "page_size": p.page_size,
-        "capacity": p.capacity,
         "by_group_size": _divisor(p.group),
-        "by_page_size": _divisor(p.page_size),
         "scale": float(p.score_scale),
         "mods": score_arguments(p),
         "window_left": p.window_left,
         "reach_right": p.reach_right,
         "draft_width": 0 if p.draft_mask is None else p.draft_mask.shape[-1],
         "sinks_are_float32": int(p.sinks is not None and (p.sinks.dtype == torch.float32 or converts_sinks(p))),
-        "q": RowStrides._make(p.token_strides(p.q)),
-        "out": RowStrides._make(p.token_strides(out)),
-        "k": CacheStrides._make(key_strides(p.k)),
-        "v": CacheStrides._make(key_strides(p.v)),
         "key_ranges": _range_strides(p),
         "mask": mask_layout(p),
         "cells": cell_layout(p),
-        "table_sequence": _index_strides(p.block_table, 0).entry,
         "table_entry": _index_strides(p.block_table, 1).entry,
         "draft_sequence": draft[0],
         "draft_token": draft[1],
@@ -211,4 +218,4 @@ def describe_call(p: Problem) -> Call:
     }
     for name in ("cu_seqlens_q", "cu_seqlens_k", "seq_lens", "seq_starts", "seq_ends", "q_positions"):
         fields[name] = _index_strides(getattr(p, name))
-    return Call(**fields)
+    return Call(**fields, **exact_sizes(p))

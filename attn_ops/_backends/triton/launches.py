@@ -5,6 +5,7 @@ tiles and stream-K; long ones are bound by arithmetic, and get large tiles, spli
 A packed batch may hold both, so it gets both launches, and each passes over the other's sequences.
 """
 
+from functools import partial
 from math import isqrt
 from typing import Any, NamedTuple
 
@@ -12,7 +13,14 @@ import torch
 from torch import Tensor
 
 from attn_ops._backends.gpu import Gpu, ceil_div
-from attn_ops._backends.triton.arguments import addresses, converts_sinks, describe_call, with_float32_sinks
+from attn_ops._backends.triton.arguments import (
+    Call,
+    addresses,
+    converts_sinks,
+    describe_call,
+    exact_sizes,
+    with_float32_sinks,
+)
 from attn_ops._backends.triton.balance import BalanceConfig, assign_splits
 from attn_ops._backends.triton.classify import prepare_classify
 from attn_ops._backends.triton.combine import combine, scratch_words
@@ -20,7 +28,7 @@ from attn_ops._backends.triton.configs import LARGE_TILE, MEDIUM_TILE, SMALL_TIL
 from attn_ops._backends.triton.forward import attend_stream_k, attend_tiles
 from attn_ops._backends.triton.runtime import KernelConfig, device_gpu, load, with_overrides
 from attn_ops._backends.triton.scheduler import LEAST_RANGE, Schedule
-from attn_ops._problem import Launch, Problem
+from attn_ops._problem import Fit, Problem
 
 MOST_SPLITS = 32  # of one tile, where the host sets their number
 SPLIT_WAVES = 3  # of programs at split places, which bounds the scratch
@@ -148,13 +156,13 @@ def plan(p: Problem, gpu: Gpu) -> list[KernelLaunch]:
     return _long(p, gpu, short.stop) + _stream_k(p, gpu, config, short)
 
 
-def prepare(p: Problem) -> Launch:
+def prepare(p: Problem) -> Fit:
     device, call, convert_sinks = p.q.device, describe_call(p), converts_sinks(p)
     launches, classify = plan(p, device_gpu(device)), prepare_classify(p)
     starts = [(load(each.kernel, each.config, device), each.programs, each.schedule) for each in launches]
     words = max(each.scratch_words for each in launches)  # kernels run one after another, so they share it
 
-    def launch(p: Problem, out: Tensor, lse: Tensor | None) -> None:
+    def launch(call: Call, p: Problem, out: Tensor, lse: Tensor | None) -> None:
         if convert_sinks:
             p = with_float32_sinks(p)
         scratch = torch.empty(words, dtype=torch.float32, device=device) if words else None
@@ -163,4 +171,4 @@ def prepare(p: Problem) -> Launch:
         for start, programs, schedule in starts:
             start(programs, at, call, schedule)
 
-    return launch
+    return lambda p: partial(launch, call._replace(**exact_sizes(p)))

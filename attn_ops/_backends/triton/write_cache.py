@@ -187,7 +187,7 @@ def write_config(w: CacheWrite | Append, gpu: Gpu, *more_sides: tuple[Tensor, Te
 def side_maker(w: CacheWrite | Append, sides: Sides) -> Callable[..., Side]:
     """For the first of `sides`, or for an absent one. It takes a call's source, cache and scale."""
     if not sides:
-        absent = Side._make((*[0] * 9, CacheStrides(0, 0, 0, 0, 0, 1)))
+        absent = Side._make((*[0] * 9, CacheStrides._make((0, 0, 0, 0, 0, 1))))
         return lambda *tensors: absent
     source, cache, scale = sides[0]
     layout = (*w.row_strides(source), source.shape[-1], scale_stride(scale), CacheStrides._make(key_strides(cache)))

@@ -149,7 +149,7 @@ def plan(p: Problem, config: BackwardConfig, layout: Any, gpu: Gpu) -> list[Kern
 
 def _prepare_aligned(p: Problem, grad_out: Tensor) -> BackwardLaunch:
     index, config = p.q.device.index, make_config(p)
-    layout, context = make_layout(p, grad_out, config, gpu_of(index)), driver.primary_context(index)
+    layout = make_layout(p, grad_out, config, gpu_of(index))
     starts = [starter(each, index) for each in plan(p, config, layout, gpu_of(index))]
     q_map, grad_out_map = (query_map(p.replace(q=t), 1, config.tile_rows) for t in (p.q, grad_out))
     maps = (q_map, *(key_map(p, name, config.block_keys, interleaved=False) for name in "kv"), grad_out_map)
@@ -161,9 +161,6 @@ def _prepare_aligned(p: Problem, grad_out: Tensor) -> BackwardLaunch:
     scratch_words = counters_at + layout.counters
 
     def launch(p: Problem, results: Results) -> Gradients:
-        if driver.current_context() != context:  # as on autograd's thread, at first
-            with driver.made_current(index):
-                return launch(p, results)
         grad_out, grad_lse, out, lse = results
         dq, dk, dv = (t.new_empty(t.shape) for t in (p.q, p.k, p.v))
         statistics, scratch = lse.new_empty(p.heads, *lse.shape[:-1], 2), lse.new_empty(scratch_words)
@@ -178,7 +175,7 @@ def _prepare_aligned(p: Problem, grad_out: Tensor) -> BackwardLaunch:
             start(stream, params)
         return Gradients(dq, dk, dv, statistics[..., 1].movedim(0, -1))
 
-    return launch
+    return driver.in_context(index, launch)
 
 
 def _copy(t: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from ctypes import c_int32
 from dataclasses import astuple, dataclass
+from functools import partial
 
 import torch
 
@@ -138,7 +139,7 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
         page_octets=page_octets(p.k),
         read_once=gang == 1 + config.paired,
     )
-    maps = (key_map(p, "k", 8, interleaved=True) if config.tma else None,)
+    maps = (partial(key_map, tensor="k", keys=8, interleaved=True) if config.tma else None,)
     attend = KernelLaunch(config, (ctas, 1), THREADS, config.shared_bytes, bytes(schedule), maps)
     finish = combine.launch(p, ctas, config.weight_shift, tall=True, ctas_each=ceil_div(rows, 16))
     return Plan([attend, finish], (first_row + partials * ctas * partial_rows) * combine.partial_row_bytes(p.v_dim))

@@ -3,6 +3,7 @@
 from ctypes import c_int32
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 from itertools import count
 from math import gcd
 from typing import Any
@@ -220,15 +221,16 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     schedule = PrefillSchedule(
         tilings=tuple(Tiling(*map(divisor, tiling)) for tiling in tilings),
         short_q_len=short_q_len,
-        k_page_octets=page_octets(p.k),
-        v_page_octets=page_octets(p.v),
+        k_page_octets=config.interleaved and page_octets(p.k),
+        v_page_octets=config.interleaved and page_octets(p.v),
         keys_in_l2=gpu.l2_bytes // 3 // (p.stored_dtype.itemsize * (p.dim + p.v_dim)),
         order=order,
         may_be_padded=order != Order.STREAM_K and p.packed and p.op != "prefill",
         stagger=STAGGER_CLOCKS * (most_tiles <= gpu.sms),
     )
-    q_maps = [query_map(p, pack, tokens) for pack, tokens, _, _ in tilings]
-    k_maps = [None if config.gather else key_map(p, name, config.copy_keys, config.interleaved) for name in "kv"]
+    q_maps = [partial(query_map, heads=pack, tokens=tokens) for pack, tokens, _, _ in tilings]
+    keys_map = partial(key_map, keys=config.copy_keys, interleaved=config.interleaved)
+    k_maps = [None if config.gather else partial(keys_map, tensor=name) for name in "kv"]
     maps = (q_maps[0] if short_q_len else None, q_maps[1], *k_maps)
 
     def attend(ctas: int) -> KernelLaunch:
