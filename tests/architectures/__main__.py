@@ -24,7 +24,7 @@ from attn_ops.integrations.transformers import register
 
 from .compare import Verdict, compare, model_classes
 
-CPU_SECONDS, MEMORY_BYTES = 30, 6 << 30
+CPU_SECONDS, MEMORY_BYTES = 20, 6 << 30
 
 
 def _child(names, pipe):

@@ -55,7 +55,7 @@ def _randomise(model):
         if isinstance(module, torch.nn.Linear):
             module.weight.normal_(std=module.in_features**-0.5)
     for weight in model.parameters():
-        if weight.is_floating_point() and weight.abs().max() < 0.1:
+        if weight.is_floating_point() and (weight.abs() < 0.1).all():
             weight.normal_(std=0.1)
 
 
@@ -83,7 +83,11 @@ def _reference(kind, config):
                 wanted[name] = use, results
                 break
     if "forward" not in wanted:
-        raise errors[0] if errors else ValueError("no input fits")
+        raise (
+            next((e for e in errors if not isinstance(e, TypeError)), errors[0])
+            if errors
+            else ValueError("no input fits")
+        )
     return model, wanted
 
 
@@ -110,9 +114,9 @@ def _describe(error):
 
 
 @torch.no_grad()
-def compare(name, **changes):
+def compare(name):
     reasons = []
-    for config in configs(name, changes):
+    for config in configs(name):
         try:
             kind = getattr(transformers, model_classes()[name])
             eager, wanted = _reference(kind, config)

@@ -1,17 +1,20 @@
 """Small configs from the default ones, by the names of their fields."""
 
+import copy
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 
 import transformers
 
+from .fixes import FIXES, MISSING
+
 VOCABULARY, HEADS = 512, 2
 WIDTHS = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "hidden_dim", "emb_dim")
 HEAD_COUNTS = re.compile(r"(^|_)(num_|n_)?(attention_|query_)?heads?$|^n_head$")
 KV_HEAD_COUNTS = re.compile(r"(key_value|kv)_heads")
 DEPTHS = re.compile(r"^((num|n)_(\w+_)?layers?|\w*(en|de)coder_layers|depth)$")
-A_WIDTH = re.compile(r"size|dim|hidden|channels|d_model|width")
+A_WIDTH = re.compile(r"size|dim|hidden|channels|d_model|n_embd|width")
 NOT_A_WIDTH = re.compile(r"vocab|image|head|window|chunk|position|patch|codebook|block")
 
 # Small enough that windows, chunks and sparse selections hide some of a dozen tokens.
@@ -21,6 +24,7 @@ AT_MOST = {
     r"intermediate|ffn_(dim|hidden)|^d_ff$|mlp_dim|n_inner|lora_rank|feedforward": 64,
     r"^(n|num|moe_num)_(routed_|local_|zero_)?experts$|^zero_expert_num$": 4,
     r"experts_per_tok|^moe_(top_?)?k$|^top_k_experts$|^num_selected_experts$": 2,
+    r"^(num_query_tokens|linear_num_\w*heads|index_n_heads)$": 2,
     r"^mm_tokens_per_image$": 4,
     r"^(n_group|topk_group)$": 1,
     r"^(mamba_)?chunk_size$|^mamba_d_state$|^ssm_state_size$": 16,
@@ -38,6 +42,16 @@ def _tables(fields):
             yield from _tables(value)
 
 
+def _complete(fields, architecture):
+    for pattern, fixes in FIXES.items():
+        if re.match(pattern, architecture) and "vision" not in fields.get("model_type", ""):
+            fields.update({name: copy.deepcopy(value) for name, value in fixes.items() if name in fields})
+    missing = dict(MISSING)
+    if _is_int(heads := fields.get("num_attention_heads")) and _is_int(fields.get("hidden_size")):
+        missing |= {"num_key_value_heads": heads, "head_dim": fields["hidden_size"] // heads}
+    fields.update({name: value for name, value in missing.items() if fields.get(name, 0) is None})
+
+
 def _cap(fields, token_ids):
     for name, value in fields.items():
         if "token_id" in name or name.endswith(("token_index", "_id", "padding_idx")):
@@ -46,8 +60,6 @@ def _cap(fields, token_ids):
                 fields[name] = renumber(value)
             elif isinstance(value, list):
                 fields[name] = [renumber(old) if _is_int(old) and old >= VOCABULARY // 2 else old for old in value]
-        elif value is None and name == "num_experts_per_tok":
-            fields[name] = 2
         elif _is_int(value) and "vocab_size" in name:
             fields[name] = min(value, VOCABULARY)
         elif _is_int(value):
@@ -57,7 +69,7 @@ def _cap(fields, token_ids):
 def _narrow(fields, widths):
     """Fewer heads of the same size, as rotary settings depend on that size."""
     width = next((fields[name] for name in WIDTHS if _is_int(fields.get(name))), None)
-    counts = {name: n for name, n in fields.items() if _is_int(n) and name.endswith(("heads", "head"))}
+    counts = {name: n for name, n in fields.items() if _is_int(n) and re.search("(?<!d_)(?<!dim_)heads?$", name)}
     own = [name for name in counts if HEAD_COUNTS.search(name) and not re.search("mamba|linear|index|value|kv", name)]
     if width is None or not own or counts[own[0]] <= HEADS:
         return
@@ -84,13 +96,14 @@ def _shorten(fields):
             fields.update({key: value[: fields[name]] for key, value in lists.items()})
 
 
-def configs(name, changes) -> Iterator["transformers.PreTrainedConfig"]:
+def configs(name) -> Iterator["transformers.PreTrainedConfig"]:
     """Smallest first. Many fields depend on each other, so the first few may not make a working model."""
     kind = transformers.CONFIG_MAPPING[name]
     for narrow, shallow, capped in ((1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 0, 1), (1, 1, 0), (0, 1, 0), (0, 0, 0)):
         with suppress(Exception):
-            fields, widths, token_ids = kind(**changes).to_dict(), {}, {}
+            fields, widths, token_ids = kind().to_dict(), {}, {}
             for table in list(_tables(fields)):
+                _complete(table, name)
                 if capped:
                     _cap(table, token_ids)
                 if narrow:

@@ -202,6 +202,7 @@ def test_packed_by_the_flattening_collator(name, calls):
 def test_generate(name, padding, kind, calls):
     assert_same_generation(*models(name), PADDINGS[padding], cache_implementation=kind)
     assert len(calls) == LAYERS * GREEDY["max_new_tokens"]
+    assert not features(calls)
 
 
 def logits_in_steps(forward, config, kind, padding, steps, tokens=TOKENS):
@@ -226,7 +227,7 @@ def test_chunks_through_a_cache_while_its_window_fills(name, kind, calls):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt_oss"])  # full layers, sliding ones, and both
 def test_static_cache_in_one_graph(name, calls):
     """The masks are made inside the graph."""
     ours, eager = models(name)

@@ -1,0 +1,38 @@
+"""Fields for the architectures whose default configs make no working model. Each is set wherever a config has it."""
+
+_GLM_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}}
+_HALF_ROTARY = {"rope_parameters": _GLM_ROPE["rope_parameters"] | {"partial_rotary_factor": 0.5}, "head_dim": 128}
+_KINDS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_SERIES = {"prediction_length": 4, "context_length": 4, "lags_sequence": [1], "feature_size": 3}
+
+FIXES = {
+    "glm4v|glm46v|glm_image|glmga": _HALF_ROTARY,
+    "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 2}},
+    "granitemoehybrid": _KINDS,
+    "bamba": {"attn_layer_indices": [1]},
+    "lfm2_moe": _KINDS | {"layer_types": ["conv", "full_attention"]},
+    "gemma3n": {"num_kv_shared_layers": 0},
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "xmod": {"default_language": "en_XX"},
+    "sam3_lite_text": {"use_repmixer_blocks": False},
+    "step3p7": {"sliding_window": 6},
+    "vitpose|mgp-str": {"image_size": [64, 64]},
+    "vibevoice": {"num_filters": 2, "depths": [1] * 7},
+    "rwkv|xlstm": {"hidden_size": 128, "attention_hidden_size": 128, "embedding_dim": 128},
+    "perceiver": {"d_latents": 64, "num_self_attends_per_block": 2},
+    "esm": {"pad_token_id": 1, "mask_token_id": 2},
+    "autoformer|informer|time_series_transformer": _SERIES,
+}
+
+# Where a default is None, and the model needs a number.
+MISSING = {
+    "vocab_size": 512,
+    "image_token_index": 3,
+    "num_experts": 4,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "top_k_experts": 2,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 64,
+}
