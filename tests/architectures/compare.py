@@ -100,13 +100,19 @@ def _results(kind, config, implementation, eager, wanted):
     return {name: _run(use, model) for name, (use, _) in wanted.items()}
 
 
-def _distance(results, wanted):
+def _distances(results, wanted):
     if [t.shape for t in results] != [t.shape for t in wanted]:
-        return float("inf")
-    pairs = [
-        [t.nan_to_num(torch.inf, 0, 0).clamp(-1e6, 1e6) for t in pair] for pair in zip(results, wanted, strict=True)
-    ]
-    return max(float((ours - theirs).norm() / (theirs.norm() + 1e-9)) for ours, theirs in pairs)
+        return torch.full((len(wanted),), torch.inf)
+    ours, theirs = ([t.nan_to_num(torch.inf, 0, 0).clamp(-1e6, 1e6) for t in side] for side in (results, wanted))
+    return torch.tensor([(a - b).norm() / (b.norm() + 1e-9) for a, b in zip(ours, theirs, strict=True)])
+
+
+def _is_unstable(eager, use, results):
+    """Which results move when eager's own weights do by a rounding error, as after a top-k among near ties."""
+    nudged = copy.deepcopy(eager)
+    for weight in filter(torch.is_floating_point, nudged.parameters()):
+        weight *= 1 + 1e-6 * torch.randn_like(weight)
+    return _distances(_run(use, nudged), results) > TOLERANCE
 
 
 def _describe(error):
@@ -126,22 +132,27 @@ def compare(name):
     else:
         return Verdict("not built", detail=reasons[0] if reasons else "it has no default config")
     try:
-        of_sdpa = _results(kind, config, "sdpa", eager, wanted)
+        of_sdpa, sdpa = _results(kind, config, "sdpa", eager, wanted), True
     except Exception:
-        of_sdpa = None
-    sdpa = of_sdpa is not None
+        of_sdpa, sdpa = None, False
     try:
         with mock.patch.object(run, "new_results", wraps=run.new_results) as calls:
             ours = _results(kind, config, "attn_ops", eager, wanted)
     except Exception as error:
         return Verdict("fails", sdpa, _describe(error))
     notes = []
-    for use, (_, results) in wanted.items():
-        if (distance := _distance(ours[use], results)) <= TOLERANCE:
-            notes.append(use)
-        elif sdpa and _distance(ours[use], of_sdpa[use]) <= TOLERANCE:
-            notes.append(f"{use} (equals sdpa, which differs from eager)")
+    for name, (use, results) in wanted.items():
+        distances = _distances(ours[name], results)
+        is_close = distances <= TOLERANCE
+        if is_close.all():
+            notes.append(name)
+            continue
+        of_sdpa = of_sdpa or _results(kind, config, None, eager, wanted)  # by default, the parts that can use sdpa do
+        is_close |= _distances(ours[name], of_sdpa[name]) <= TOLERANCE
+        if is_close.all():
+            notes.append(f"{name} (differs from eager as sdpa does)")
+        elif is_close.any() and (is_close | _is_unstable(eager, use, results)).all():
+            notes.append(f"{name} (differs from both only where eager is unstable)")
         else:
-            theirs = f", and sdpa by {_distance(of_sdpa[use], results):.2g}" if sdpa else ""
-            return Verdict("wrong", sdpa, f"{use} is off by {distance:.2g}{theirs}")
+            return Verdict("wrong", sdpa, f"{name} is off by {distances.max():.2g}")
     return Verdict("runs on the ops" if calls.called else "ignores the setting", sdpa, ", ".join(notes))

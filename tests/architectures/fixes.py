@@ -6,7 +6,8 @@ _KINDS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_atte
 _SERIES = {"prediction_length": 4, "context_length": 4, "lags_sequence": [1], "feature_size": 3}
 
 FIXES = {
-    "glm4v|glm46v|glm_image|glmga": _HALF_ROTARY,
+    "glm4v_moe": {"num_attention_heads": 32},
+    "(?!glm4v_moe)glm4v|glm46v|glm_image|glmga": _HALF_ROTARY,
     "chameleon": {"vocabulary_map": {"<image>": 3}},
     "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 2}},
     "granitemoehybrid": _KINDS,
@@ -21,6 +22,8 @@ FIXES = {
     "vibevoice": {"num_filters": 2, "depths": [1] * 7},
     "rwkv|xlstm": {"hidden_size": 128, "attention_hidden_size": 128, "embedding_dim": 128},
     "perceiver": {"d_latents": 64, "num_self_attends_per_block": 2},
+    "codegen": {"n_embd": 256, "n_head": 4, "rotary_dim": 16},
+    "glm5_next": {"hidden_size": 128, "linear_head_dim": 16},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "autoformer|informer|time_series_transformer": _SERIES,
 }

@@ -107,6 +107,12 @@ def uses_of(model):
         inputs.append({"inputs_embeds": torch.randn(BATCH, LENGTH, getattr(config, "hidden_size", 1))})
     decoded = [given | {"decoder_input_ids": tokens[:, :7]} for given in inputs if "decoder_input_ids" in names]
     uses = {"forward": [partial(_forward, given) for given in decoded + inputs]}
+    unpadded = [
+        {name: t for name, t in given.items() if name != "attention_mask"}
+        for given in decoded + inputs
+        if "attention_mask" in given
+    ]
+    uses["unpadded"] = [partial(_forward, given) for given in unpadded]
     if model.can_generate():
         left_padded = [{name: t[:2] for name, t in given.items()} for given in text[:1] + media]
         uses["generate"] = [partial(_generate, given) for given in left_padded]

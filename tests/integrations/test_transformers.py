@@ -389,9 +389,24 @@ def test_position_bias(calls):
 @pytest.mark.each_torch
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "data2vec-vision", "qwen2_vl"])
 def test_a_sample_of_all_architectures(name):
-    """Keys that an indexer selects; a mask that the model extends; a table of classes; a packed vision tower."""
+    """Selected keys; a mask that the model extends; a table of classes; a packed vision tower."""
     verdict = compare(name)
     assert verdict.ours == "runs on the ops" and "differs" not in verdict.detail, verdict
+
+
+def test_bidirectional_layers_that_call_themselves_causal():
+    config = transformers.BridgeTowerTextConfig(hidden_size=8, num_attention_heads=2)
+    module = transformers.models.bridgetower.modeling_bridgetower.BridgeTowerSelfAttention(config, is_causal=True)
+    q, v = torch.zeros(1, 1, 3, 8), torch.arange(3.0).view(1, 1, 3, 1)
+    assert transformers.AttentionInterface()["attn_ops"](module, q, q, v, None)[0].flatten().tolist() == [1, 1, 1]
+
+
+def test_layers_that_share_a_steps_mask_keep_their_own_options():
+    attend, mask = transformers.AttentionInterface()["attn_ops"], transformers.AttentionMaskInterface()["attn_ops"]
+    q, (k, v), band = torch.randn(1, 2, 1, 8), torch.randn(2, 1, 2, 5, 8), mask(1, 1, 5, 4)
+    sinks = torch.randn(2, 2)
+    for options in ({"scaling": 2.0}, {}, {"softcap": 0.5}, {"s_aux": sinks[0]}, {"s_aux": sinks[1]}, {}):
+        assert torch.equal(attend(None, q, k, v, band, **options)[0], attend(None, q, k, v, None, **options)[0])
 
 
 def test_offsets_are_refused_with_a_cache_that_holds_tokens():

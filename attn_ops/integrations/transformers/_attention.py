@@ -4,20 +4,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 import attn_ops
 from attn_ops.integrations.transformers import _batching, _wide
 from attn_ops.integrations.transformers._band import Band
-from attn_ops.integrations.transformers._options import score_options
+from attn_ops.integrations.transformers._options import REFUSED, score_options
 from attn_ops.integrations.transformers._packing import offsets_by_positions, ranges_of
 from attn_ops.integrations.transformers._sparse import selected_keys
 
 Shape = tuple[int, int, int, int]  # [B, 1, Sq, Sk]
 
+_DENSE_ONLY = ("seq_ends", "q_positions", "key_ranges", "attn_mask")
+_UNUSUAL = frozenset((*REFUSED, "output_attentions", "cu_seq_lens_q", "indices", "block_indices", "position_bias"))
+_NOT_CAUSAL = ("BridgeTowerSelfAttention",)  # its `is_causal` is wrong, which eager attention never reads
+_PREFILL = torch.ops.attn.prefill.default
+
 
 def _band_without_mask(module: Any, query: Tensor, shape: Shape, arguments: dict[str, Any]) -> Band:
     causal = arguments.get("is_causal")
     causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
+    causal = causal and type(module).__name__ not in _NOT_CAUSAL
     if causal and shape[2] not in (1, shape[3]) and arguments.get("cu_seq_lens_q") is None:
         raise NotImplementedError(
             f"this model gives causal attention {shape[2]} queries, {shape[3]} keys and no mask to align them by"
@@ -75,15 +82,9 @@ def _within(ranges: Tensor, others: Tensor | None) -> Tensor:
     )
 
 
-_DENSE_ONLY = ("seq_ends", "q_positions", "key_ranges", "attn_mask")
-
-
-def attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Band | Tensor | None, **arguments: Any
-) -> tuple[Tensor, None]:
-    """query, key and value are `[B, heads, S, D]`. Returns `[B, Sq, H, Dv]`, and no weights."""
-    if "write_index" in arguments:  # generate_batch, when this function stands under one of transformers' own names
-        return _batching.attend(module, query, key, value, attention_mask, **arguments)
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, arguments: dict[str, Any]
+) -> Tensor:
     scores = score_options(arguments)
     batch, heads, q_length, _ = query.shape
     shape, device = (batch, 1, q_length, key.shape[2]), query.device
@@ -112,12 +113,47 @@ def attend(
     if offsets_q is not None:
         offsets_q, offsets_k = offsets_q.to(device), None if offsets_k is None else offsets_k.to(device)
         if not is_too_wide and not any(name in options for name in _DENSE_ONLY):
-            packed = (t.flatten(0, 1) for t in (q, k, v))
-            return attn_ops.prefill(*packed, offsets_q, offsets_k, **options, **scores).unflatten(0, q.shape[:2]), None
+            q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+            return attn_ops.prefill(q, k, v, offsets_q, offsets_k, **options, **scores).unflatten(0, (batch, q_length))
         ranges = ranges_of(offsets_q, offsets_q if offsets_k is None else offsets_k, shape)
         options["key_ranges"] = _within(ranges, options.get("key_ranges"))
     if is_too_wide:
         mask = options.pop("attn_mask", None)
         seen = Band(shape, query.dtype, device, **{"causal": True, **options}).visible(0, q_length)
-        return _wide.attend(query, key, value, _combine(mask, seen), **scores), None
-    return attn_ops.prefill(q, k, v, **options, **scores), None
+        return _wide.attend(query, key, value, _combine(mask, seen), **scores)
+    return attn_ops.prefill(q, k, v, **options, **scores)
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Band | Tensor | None, **arguments: Any
+) -> tuple[Tensor, None]:
+    """query, key and value are `[B, heads, S, D]`. Returns `[B, Sq, H, Dv]`, and no weights."""
+    if "write_index" in arguments:  # generate_batch, when this function stands under one of transformers' own names
+        return _batching.attend(module, query, key, value, attention_mask, **arguments)
+    band = attention_mask
+    if (
+        is_compiling()
+        or type(band) is not Band
+        or band.shape[2] != 1
+        or band.built is not None
+        or not _UNUSUAL.isdisjoint(arguments)
+    ):
+        return _attend(module, query, key, value, band, arguments), None
+
+    # A decode step is bound by the host. A layer that is like the one before it skips all but the op.
+    get = arguments.get
+    layer = (
+        query.shape,
+        value.shape,
+        query.get_device(),
+        query.requires_grad,
+        get("scaling"),
+        get("softcap"),
+        get("dropout"),
+    )
+    if band.step is None or band.step[0] != layer:
+        if (query.shape[0], 1, query.shape[2], key.shape[2]) != band.shape or _wide.is_too_wide(query, key, value):
+            return _attend(module, query, key, value, band, arguments), None
+        band.step = layer, band.options(query.device) | score_options(arguments | {"s_aux": None})
+    options = band.step[1] if (sinks := get("s_aux")) is None else band.step[1] | {"sinks": sinks}
+    return _PREFILL(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **options), None

@@ -40,6 +40,7 @@ class Band:
     cu_seqlens: Tensor | None = None  # offsets into all B * S tokens, where the mask function packs
     padding: Tensor | None = None  # bool [B, up to Sk], as the model gave it; the options above already hide it
     built: Tensor | None = None  # the model may have written to it, so from then on it is the mask
+    step: tuple[tuple, dict[str, Any]] | None = None  # a decode step's first layer leaves its options for the others
 
     ndim = 4
 
@@ -54,6 +55,12 @@ class Band:
             if (t := getattr(self, name)) is not None:
                 options[name] = t if device == self.device else t.to(device)
         return options
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return torch.Size(self.shape) if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
 
     def visible(self, first: int, end: int) -> Tensor:
         """Which keys the queries from `first` to `end` see: bool, `[B, 1, end - first, Sk]`."""
@@ -91,8 +98,8 @@ class Band:
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **options)
         if self.built is not None or like.dtype != self.dtype:
             return self.tensor().to(*args, **options)
-        moved = {name: t.to(like.device) for name, t in vars(self).items() if isinstance(t, Tensor)}
-        return replace(self, device=like.device, **moved)
+        moved: dict[str, Any] = {name: t.to(like.device) for name, t in vars(self).items() if isinstance(t, Tensor)}
+        return replace(self, device=like.device, step=None, **moved)
 
     @classmethod
     def __torch_function__(cls, function: Callable, types: Any, args: tuple = (), options: dict | None = None) -> Any:

@@ -18,8 +18,7 @@ from attn_ops.integrations.transformers._packing import can_read_values, offsets
 
 ENTRIES_AT_ONCE = 1 << 26
 
-# These extend a mask only if it is a tensor, and otherwise pass it on unchanged.
-_NEED_A_TENSOR = ("deepseek_v4",)
+_NEED_A_TENSOR = ("deepseek_v4",)  # it extends a mask only if that is a tensor
 
 
 def _place(band: Band, position: int | Tensor) -> None:

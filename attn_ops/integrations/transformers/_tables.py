@@ -28,7 +28,9 @@ class _ToTheOps(TorchFunctionMode):
         if function is not pytorch_sdpa:
             return function(*args, **options)
         if isinstance(band := options.get("attn_mask"), Band):
-            out, _ = attend(None, *args, band, scaling=options.get("scale"), dropout=options.get("dropout_p"))
+            out, _ = attend(
+                None, args[0], args[1], args[2], band, scaling=options.get("scale"), dropout=options.get("dropout_p")
+            )
             return out.transpose(1, 2)
         return scaled_dot_product_attention(*args, **options)
 
