@@ -12,7 +12,7 @@ from torch import Tensor
 from attn_ops._arguments import check_arguments
 from attn_ops._backends.choice import choose, reasons_against_others
 from attn_ops._ops.run import CHECKS, process_backend
-from attn_ops._outline import outline_of
+from attn_ops._outline import Outline, bounds_of
 from attn_ops._problem import (
     LOWERINGS,
     Append,
@@ -82,5 +82,5 @@ def explain(op: str, *args: Any, **options: Any) -> Explanation:
         raise
     CHECKS[call.kind](call)
     backend = process_backend()
-    choice = choose(outline_of(call, backend) if isinstance(call, Problem) else call, backend)
+    choice = choose(Outline(call, bounds_of(call, backend)) if isinstance(call, Problem) else call, backend)
     return Explanation(choice.backend, reasons_against_others(call, choice))

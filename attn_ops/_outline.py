@@ -6,90 +6,86 @@ one. Checks, backend, config and grid follow from the outline. The exact sizes a
 
 from collections.abc import Hashable
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from attn_ops._options import OPTIONS
+from attn_ops._problem import Problem
 
-from attn_ops._problem import NOT_TENSORS, Problem, describe
-
-# An option that is a tensor keeps both lengths exact, until it is listed here as having no dimension along them.
-_INPUTS = {"q", "k", "v", "out", "block_table", "cu_seqlens_q", "cu_seqlens_k", "seq_lens"}
-_BY_SEQUENCE_OR_HEAD = {"seq_starts", "seq_ends", "q_positions", "alibi_slopes", "sinks", "k_scale", "v_scale"}
-_ALONG_NEITHER = {*_INPUTS, *_BY_SEQUENCE_OR_HEAD, "dropout_seed"}
-_NOT_ALONG_KEYS = {*_ALONG_NEITHER, "draft_mask", "key_ranges"}
+# Any other argument keeps both lengths exact, until it is listed here as having no dimension along them.
+_ALONG_NEITHER = {
+    *("op", "with_lse", "q", "k", "v", "out", "block_table", "cu_seqlens_q", "cu_seqlens_k", "seq_lens"),
+    *("seq_starts", "seq_ends", "q_positions", "alibi_slopes", "sinks", "k_scale", "v_scale", "dropout_seed"),
+    *(name for name, option in OPTIONS.items() if not option.type.startswith("Tensor")),
+}
+_ALONG_QUERIES_ONLY = {"draft_mask", "key_ranges"}
 
 FEW_QUERIES = 64  # up to here, each count may have tiles of its own shape
 QUERY_STEP = 32  # no more than most tiles have, so that their number hardly changes
 MOST_ELEMENTS = 2**29  # of q; rounding must not take its rows past their limit
 
 
-def _rounded_keys(count: int) -> int:
-    """To 4 significant bits. The limit of 2**30 is itself round."""
-    return count + -count % max(32, 1 << count.bit_length() >> 4)
+class Bounds(NamedTuple):
+    max_q_len: int
+    capacity: int
+    rounded: dict[str, tuple[int, int]]  # for each tensor whose length was: its axis, and that length
 
 
-def _loosely(t: Tensor, axis: int, length: int) -> Hashable:
-    """As `describe`, with `axis` counted from `length`. Other strides may grow with it, if that misaligns no row."""
-    shape, strides = [*t.shape], t.stride()
-    shape[axis] -= length
-    if len(shape) == 2 or gcd(*strides[:-1]) * t.itemsize % 16 == 0:  # a table's rows need no alignment
-        strides = strides[axis], strides[-1]
-    return *shape, strides, t.dtype, t.device, t.data_ptr() % 16
+def _may_round_queries(p: Problem, count: int) -> bool:
+    """Not where plans count on each sequence's number of them, or would take a decode step for a chunk."""
+    if p.out is not None or p.q.numel() >= MOST_ELEMENTS:
+        return False
+    return p.op == "prefill" if p.cu_seqlens_q is None else count > 2 * p.cu_seqlens_q.numel()
+
+
+def bounds_of(p: Problem, backend: str) -> Bounds:
+    """The call may not have been checked yet."""
+    arguments, table, rounded = p.__dict__, p.block_table, {}
+    others = {name for name in arguments.keys() - _ALONG_NEITHER if arguments[name] is not None}
+    if backend == "flash":  # what it takes depends on the exact lengths
+        others.add("backend")
+    q_axis, k_axis = 1 if p.cu_seqlens_q is None else 0, 1 if p.cu_seqlens_k is None else 0
+    q_shape, k_strides, v_strides = p.q.shape, p.k.stride(), p.v.stride()
+    queries = q_len = q_shape[q_axis] if len(q_shape) == 3 + q_axis else 1
+    keys = k_len = p.v.shape[k_axis] if len(v_strides) == 3 + k_axis else 1
+
+    if q_len > FEW_QUERIES and not others and _may_round_queries(p, q_len):
+        queries, rounded["q"] = q_len + -q_len % QUERY_STEP, (q_axis, q_len)
+    if table is not None:
+        keys *= (width := table.shape[1] if table.ndim == 2 else 1)
+        growing = {"block_table": (1, width)} if width > 1 else {}
+    else:  # what can read keys that are not rows depends on their exact number
+        in_rows = k_len > 1 and len(k_strides) == len(v_strides) and k_strides[-1] == v_strides[-1] == 1
+        growing = dict.fromkeys("kv", (k_axis, k_len)) if in_rows else {}
+    if not growing or not others <= _ALONG_QUERIES_ONLY:
+        return Bounds(queries, keys, rounded)
+    if p.op == "prefill" and k_len == q_len:  # a plan tells a whole prompt by the two being equal
+        return Bounds(queries, queries, rounded | growing)
+    # To 4 significant bits. The limit of 2**30 is itself round.
+    return Bounds(queries, keys + -keys % max(32, 1 << keys.bit_length() >> 4), rounded | growing)
+
+
+def outline_signature(p: Problem, bounds: Bounds, signature: tuple) -> Hashable:
+    """Calls that share it pass or fail their checks alike, as those compare lengths only with each other."""
+    names, *parts = signature
+    for name, (axis, length) in bounds.rounded.items():
+        (*shape,), strides, dtype, device, misalignment = parts[at := names.index(name)]
+        shape[axis] -= length
+        if p.op == "decode":  # a cache's strides don't grow, and TMA reads it in runs of 8 keys
+            shape.append(length % 8 == 0)
+        elif name == "block_table" or gcd(*strides[:-1]) * dtype.itemsize % 16 == 0:  # others may, if rows stay aligned
+            strides = strides[axis], strides[-1]
+        parts[at] = name, *shape, strides, dtype, device, misalignment
+    return bounds.max_q_len, bounds.capacity, names, *parts
 
 
 class Outline(Problem):
-    """`max_q_len`, `tokens` and `capacity` are upper bounds. It may be made before the call's checks have run."""
+    """A checked call, whose `max_q_len`, `tokens` and `capacity` are upper bounds."""
 
-    __slots__ = ("_axes", "capacity", "max_q_len")
+    __slots__ = ("capacity", "max_q_len")
 
-    def __init__(self, **arguments: Any) -> None:
-        self.__dict__ = arguments
-        self._axes: dict[str, tuple[int, int]] = {}  # for each tensor with a rounded length: its axis, and that length
-        q, k, v, table = self.q, self.k, self.v, self.block_table
-        tensors = {name for name, value in arguments.items() if type(value) not in NOT_TENSORS}
-        q_axis, k_axis = int(self.cu_seqlens_q is None), int(self.cu_seqlens_k is None)
-        q_len = q.shape[q_axis] if q.ndim == 3 + q_axis else 1
-        k_len = v.shape[k_axis] if v.ndim == 3 + k_axis else 1
-        width = table.shape[1] if table is not None and table.ndim == 2 else 1
-        self.max_q_len, self.capacity = q_len, k_len * width  # type: ignore[misc]
-
-        if tensors <= _ALONG_NEITHER and self._may_round_queries(q_len):
-            self.max_q_len = q_len + -q_len % QUERY_STEP  # type: ignore[misc]
-            self._axes["q"] = q_axis, q_len
-        if not tensors <= _NOT_ALONG_KEYS:
-            return
-        if table is not None and width > 1:
-            self._axes["block_table"] = 1, width
-        elif table is None and k_len > 1 and k.ndim == v.ndim and k.stride(-1) == v.stride(-1) == 1:
-            self._axes["k"] = self._axes["v"] = k_axis, k_len
-        else:
-            return
-        is_prompt = self.op == "prefill" and k_len == q_len  # which a plan tells by the two being equal
-        self.capacity = self.max_q_len if is_prompt else _rounded_keys(k_len * width)  # type: ignore[misc]
+    def __init__(self, p: Problem, bounds: "Bounds | Outline") -> None:
+        self.__dict__ = p.__dict__
+        self.max_q_len, self.capacity = bounds.max_q_len, bounds.capacity  # type: ignore[misc]
 
     def replace(self, **changes: Any) -> "Outline":
-        """With the same bounds."""
-        changed = Outline(**(self.__dict__ | changes))
-        changed.max_q_len, changed.capacity = self.max_q_len, self.capacity  # type: ignore[misc]
-        return changed
-
-    def _may_round_queries(self, count: int) -> bool:
-        """Not where plans count on each sequence's number of them, or would take a decode step for a chunk."""
-        if count <= FEW_QUERIES or self.out is not None or self.q.numel() >= MOST_ELEMENTS:
-            return False
-        return self.op == "prefill" if self.cu_seqlens_q is None else count > 2 * self.cu_seqlens_q.numel()
-
-    def signature(self) -> Hashable:
-        """Calls that share it pass or fail their checks alike, as those compare lengths only with each other."""
-        arguments, axes = self.__dict__, self._axes
-        exact = describe([value for name, value in arguments.items() if name not in axes])
-        loose = [_loosely(arguments[name], *axis) for name, axis in axes.items()]
-        # A cache's strides don't grow, and what can read it depends on them, and on whether it ends in a run of 8.
-        cache = self.op == "decode" and (self.k.stride(), self.v.stride(), "v" in axes and axes["v"][1] % 8 == 0)
-        is_latent = self.k.data_ptr() == self.v.data_ptr()
-        return (self.max_q_len, self.capacity, *arguments, *axes, *exact, *loose, cache, is_latent)
-
-
-def outline_of(p: Problem, backend: str) -> Problem:
-    """What `flash` takes depends on the exact lengths."""
-    return p if backend == "flash" else Outline(**p.__dict__)
+        return Outline(super().replace(**changes), self)

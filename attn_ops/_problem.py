@@ -111,9 +111,9 @@ class Problem(Options):
     def replace(self, **changes: Any) -> "Problem":
         return Problem(**(vars(self) | changes))
 
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple:
         arguments = self.__dict__
-        return (*arguments, *describe(arguments.values()), self.k.data_ptr() == self.v.data_ptr())
+        return ((*arguments,), *describe(arguments.values()), self.k.data_ptr() == self.v.data_ptr())
 
     def features(self) -> list[str]:
         return _features(vars(self), self.stored_dtype)

@@ -83,6 +83,15 @@ def dispatch_is_plain() -> bool:
     )
 
 
+# Compares a tensor's type, dtype, device, sizes and strides with another's, in C++. Without it none passes.
+_Guards = _optional("torch:_C._dynamo.guards.TensorGuards", None)
+tensor_passes: Callable[[Any, Tensor], bool] = _Guards.check if _Guards else lambda guard, t: False
+
+
+def tensor_guard(t: Tensor) -> Any:
+    return _Guards and _Guards(t, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
 # Unlike SDPA, it gives lse. Without it the torch backend takes its general path.
 fused_cpu_attention: Callable | None = _optional("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu", None)
 

@@ -14,9 +14,10 @@ from attn_ops._backends.choice import prepare
 from attn_ops._dropout import draw_seed
 from attn_ops._ops.checks import check_append, check_attention, check_backward, check_cache_write, check_merge
 from attn_ops._ops.environment import reader
+from attn_ops._ops.guard import Guard
 from attn_ops._ops.values import check_append_values, check_attention_values, check_slots, values_are_checked
 from attn_ops._options import backend_name
-from attn_ops._outline import outline_of
+from attn_ops._outline import Outline, bounds_of, outline_signature
 from attn_ops._problem import Append, Backward, CacheWrite, Call, Gradients, MaskBackward, Merge, Problem, lse_dtype
 
 MAX_BACKWARD_DIM = 256
@@ -57,25 +58,42 @@ CHECKS: dict[str, Callable[[Any], None]] = {
 }
 
 
-def _prepare(call: Call, backend: str, tf32: bool) -> Callable:
+def _prepare(call: Call, signature: Any, settings: tuple[str, bool]) -> Callable:
+    backend, _ = settings
     if not isinstance(call, Problem):
         CHECKS[call.kind](call)
         return prepare(call, backend)
-    outline = outline_of(call, backend)
-    memo = memo_for(("outline", outline.signature(), backend, tf32))
+    bounds = bounds_of(call, backend)
+    memo = memo_for((outline_signature(call, bounds, signature), settings))
     if not memo:
         check_attention(call)
-        memo.append(prepare(outline, backend))
+        memo.append(prepare(Outline(call, bounds), backend))
     return memo[0](call)
 
 
-def _launch_for(call: Call) -> Callable:
+def _settings(call: Call) -> tuple[str, bool]:
+    """The backend, and whether float32 may be multiplied as TF32."""
     backend = process_backend() if call.backend == "auto" and _named_backend() else call.backend
-    tf32 = call.lead.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    memo = memo_for((call.signature(), backend, tf32))
+    return backend, call.lead.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _launch_for(call: Call) -> Callable:
+    memo = memo_for((signature := call.signature(), settings := _settings(call)))
     if not memo:
-        memo.append(_prepare(call, backend, tf32))
+        memo.append(_prepare(call, signature, settings))
     return memo[0]
+
+
+def _repeated_launch_for(call: Problem | Append | CacheWrite, *more: Hashable) -> Callable:
+    """`_launch_for`, for the calls that every layer repeats. `more` is what the signature has besides the arguments."""
+    arguments = call.__dict__
+    values, latest = (*arguments.values(), *_settings(call), *more), memo_for((*arguments,))
+    last_launch, guard = latest or (None, None)
+    if guard and guard.passes(values):
+        return last_launch  # type: ignore[return-value]
+    launch = _launch_for(call)
+    latest[:] = launch, Guard(values) if launch is last_launch else None  # only a repeat is worth making one
+    return launch
 
 
 def new_results(p: Problem) -> tuple[Tensor, Tensor | None]:
@@ -85,7 +103,7 @@ def new_results(p: Problem) -> tuple[Tensor, Tensor | None]:
 
 
 def attend(p: Problem) -> tuple[Tensor, Tensor | None]:
-    launch = _launch_for(p)
+    launch = _repeated_launch_for(p, p.k.data_ptr() == p.v.data_ptr())
     if values_are_checked(p.q):
         check_attention_values(p)
     if p.dropout_p and p.dropout_seed is None:
@@ -104,7 +122,7 @@ def differentiate_mask(call: MaskBackward) -> Tensor:
 
 
 def write_cache(w: CacheWrite) -> None:
-    launch = _launch_for(w)
+    launch = _repeated_launch_for(w)
     if values_are_checked(w.k):
         check_slots(w.slots, w.k_cache)
     launch(w)
@@ -116,7 +134,7 @@ def new_appended(a: Append) -> tuple[Tensor, Tensor]:
 
 
 def append(a: Append) -> tuple[Tensor, Tensor]:
-    launch = _launch_for(a)
+    launch = _repeated_launch_for(a)
     if values_are_checked(a.k):
         check_append_values(a)
     q, lengths = new_appended(a)

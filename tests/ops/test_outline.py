@@ -9,6 +9,7 @@ from support.plans import GPUS, meta, mla_call, paged_call, prefill_call
 
 from attn_ops._backends import choice
 from attn_ops._ops import run
+from attn_ops._outline import Outline, bounds_of
 from attn_ops._problem import decode_problem, prefill_problem
 
 
@@ -89,11 +90,46 @@ def test_nearby_lengths_share_an_outline_and_launch_as_they_would_alone(name, la
     assert together[0] != together[-1]
 
 
+@pytest.mark.parametrize("name", GROWING)
+def test_an_outlines_layout_becomes_the_exact_one(name):
+    cuda = pytest.importorskip("attn_ops._backends.cuda.problem")
+    first, p = GROWING[name](1104), GROWING[name](1112)
+    outline_layout = cuda.describe_layout(Outline(first, bounds_of(first, "cuda")))
+    assert cuda.exact_layout(outline_layout, p) == bytes(cuda.describe_layout(p))
+
+
 def test_memory_is_bounded_however_long_a_sequence_grows(prepared):
     q, keys = meta(1, 1, 1, 8), meta(1, 2**20, 1, 8)
     for n in range(1, 2**20, 199):
         run._launch_for(prefill_problem(q, keys[:, :n], keys[:, :n]))
     assert len(prepared) < 128 and run.memo_for.cache_info().currsize <= 4096
+
+
+ROWS = torch.zeros(2, 9, 4, 16)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"k": ROWS[:, :8, :, :8], "v": ROWS[:, :8, :, 8:]},
+        {"v": ROWS[..., :8]},  # now the keys' own memory
+        {"v": ROWS[..., 1:9]},
+        {"v": ROWS[..., 8:].contiguous()},
+        dict.fromkeys("qkv", ROWS.double()[..., 8:]),
+        {"scale": 0.25},
+        {"scale": None},
+        {"sinks": torch.zeros(4)},
+    ],
+    ids=["sizes", "latent", "alignment", "strides", "dtype", "number", "no number", "tensor"],
+)
+def test_a_repeated_call_builds_no_signature_and_any_change_does(change, monkeypatch):
+    p = prefill_problem(ROWS[..., 8:], ROWS[..., :8], ROWS[..., 8:], scale=0.5, sinks=None)
+    run.attend(p), run.attend(p)
+    looked_up, launch_for = [], run._launch_for
+    monkeypatch.setattr(run, "_launch_for", lambda call: looked_up.append(call) or launch_for(call))
+    run.attend(p.replace(q=ROWS.clone()[..., 8:]))
+    run.attend(changed := p.replace(**change))
+    assert looked_up == [changed]
 
 
 def ones(*shape, dtype=torch.bool):

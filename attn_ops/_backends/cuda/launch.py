@@ -10,7 +10,7 @@ from attn_ops._backends.cuda import driver
 from attn_ops._backends.cuda.layouts import has_aligned_rows
 from attn_ops._backends.cuda.loader import starter
 from attn_ops._backends.cuda.plan import make_plan
-from attn_ops._backends.cuda.problem import describe_layout, tensor_packer, with_exact_sizes
+from attn_ops._backends.cuda.problem import describe_layout, exact_layout, tensor_packer
 from attn_ops._backends.cuda.tensor_maps import TensorMap
 from attn_ops._backends.gpu import gpu_of
 from attn_ops._problem import Fit, Launch, Problem
@@ -42,7 +42,7 @@ def _prepare_aligned(outline: Problem) -> Fit:
     run_here = driver.in_context(index, run)
 
     def fit(p: Problem) -> Launch:
-        layout = bytes(with_exact_sizes(outline_layout, p))
+        layout = exact_layout(outline_layout, p)
         fitted = [(start, maps and [make and make(p) for make in maps], layout + tail) for start, maps, tail in kernels]
         return partial(run_here, fitted)
 

@@ -13,7 +13,8 @@ from attn_ops._backends.cuda import score_mod
 from attn_ops._backends.cuda.layouts import key_layout, value_layout
 from attn_ops._backends.cuda.structs import Divisor, IndexLayout, divisor, head_stride, index_layout, struct
 from attn_ops._dropout import threshold
-from attn_ops._problem import Problem
+from attn_ops._outline import FEW_QUERIES
+from attn_ops._problem import Problem, key_strides
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 WIDEST_WINDOW = 2**62 - 2  # added to a position, it stays within 64 bits
@@ -72,50 +73,58 @@ def tensor_packer(p: Problem) -> Callable[[Problem, int, int, int], bytes]:
     return lambda p, out, lse, scratch: pack(*map(Tensor.data_ptr, present(p)), out, lse, scratch)
 
 
-def _key_strides(keys: Tensor, inner: int) -> tuple[int, ...]:
-    """A `KeyStrides`."""
-    strides, size = keys.stride(), keys.element_size()
-    page, token, head = (0, *strides[:2]) if len(strides) == 3 else strides[:3]
-    return page * size, head * size, token * size, inner
+def _key_strides(keys: Tensor, inner: int) -> Any:
+    strides = key_strides(keys)
+    return KeyStrides(*(n * keys.element_size() for n in (strides.page, strides.head, strides.token, inner)))
 
 
-def with_exact_sizes(outline_layout: Any, p: Problem) -> Any:
-    """A copy, with the fields in which the calls of one outline differ."""
-    layout, table = Layout.from_buffer_copy(outline_layout), p.block_table
-    layout.max_q_len = max_q_len = p.max_q_len
-    layout.capacity, layout.page_size = p.capacity, divisor(p.page_size)
-    layout.q = p.token_strides(p.q)[:3]
-    layout.k, layout.v = _key_strides(p.k, layout.k.inner), _key_strides(p.v, layout.v.inner)
-    tokens = 0 if p.packed else max_q_len  # from one sequence to the next
-    heads, v_dim = p.heads, p.v_dim
-    layout.lse = tokens * heads, heads, 1
+def _set_rows(layout: Any, p: Problem) -> None:
+    tokens, heads, v_dim = 0 if p.packed else p.max_q_len, p.heads, p.v_dim
+    layout.q, layout.lse = p.token_strides(p.q)[:3], (tokens * heads, heads, 1)
     layout.out = (tokens * heads * v_dim, heads * v_dim, v_dim) if p.out is None else p.token_strides(p.out)[:3]
+    layout.max_q_len = p.max_q_len
+
+
+def exact_layout(outline_layout: Any, p: Problem) -> bytes:
+    """With the fields in which the calls of one outline differ."""
+    layout, table = Layout.from_buffer_copy(outline_layout), p.block_table
+    if layout.max_q_len > FEW_QUERIES:
+        _set_rows(layout, p)
     if table is not None:
-        layout.table_row_bytes = table.stride(0) * table.element_size()
-    return layout
+        layout.capacity, layout.table_row_bytes = p.capacity, table.stride(0) * table.element_size()
+        return bytes(layout)
+    layout.capacity = page_size = p.page_size
+    layout.page_size = divisor(page_size)
+    for field, keys in ((layout.k, p.k), (layout.v, p.v)):
+        strides, size = keys.stride(), keys.itemsize
+        field.page, field.head = (0, strides[1] * size) if len(strides) == 3 else (strides[0] * size, strides[2] * size)
+    return bytes(layout)
 
 
 def describe_layout(p: Problem) -> Any:
     bounds = (p.seq_starts, p.seq_ends, p.q_positions)
     layout = Layout(
-        k=KeyStrides(inner=p.k.stride(3) * p.k.element_size() if key_layout(p.k) == "x-packed" else 0),
-        v=KeyStrides(inner=p.v.stride(3) * p.v.element_size() if value_layout(p.v) == "transposed" else 0),
+        k=_key_strides(p.k, p.k.stride(3) if key_layout(p.k) == "x-packed" else 0),
+        v=_key_strides(p.v, p.v.stride(3) if value_layout(p.v) == "transposed" else 0),
         k_scale_stride=head_stride(p.k_scale),
         v_scale_stride=head_stride(p.v_scale),
         window_left=min(p.window_left, WIDEST_WINDOW),
         window_right=min(p.reach_right, WIDEST_WINDOW),
+        page_size=divisor(p.page_size),
         has_bounds=p.window_left >= 0 or p.reach_right > 0 or any(t is not None for t in bounds),
         batch=p.batch,
+        capacity=p.capacity,
         pages=p.pages,
         kv_heads=p.kv_heads,
         group_size=p.group,
         score_mod=score_mod.layout(p),
     )
+    _set_rows(layout, p)
     for name in INDEX_VECTORS:
         if (t := getattr(p, name)) is not None:
             setattr(layout, name, index_layout(t))
     if (table := p.block_table) is not None:
-        layout.table_entry_bytes = table.stride(1) * table.element_size()
+        layout.table_row_bytes, layout.table_entry_bytes = (n * table.element_size() for n in table.stride())
     if p.sinks is not None:
         layout.sinks_stride, layout.sinks_dtype = p.sinks.stride(0), DTYPES.index(p.sinks.dtype)
     if p.draft_mask is not None:
@@ -128,4 +137,4 @@ def describe_layout(p: Problem) -> Any:
         layout.attn_mask = RowStrides(*(mask.stride(d) * mask.element_size() * (mask.shape[d] > 1) for d in (0, 2, 1)))
     if p.dropout_p:
         layout.dropout_threshold, layout.dropout_scale = threshold(p.dropout_p), 1 / (1 - p.dropout_p)
-    return with_exact_sizes(layout, p)
+    return layout
