@@ -71,27 +71,25 @@ def _prepare(call: Call, signature: Any, settings: tuple[str, bool]) -> Callable
     return memo[0](call)
 
 
-def _settings(call: Call) -> tuple[str, bool]:
-    """The backend, and whether float32 may be multiplied as TF32."""
-    backend = process_backend() if call.backend == "auto" and _named_backend() else call.backend
-    return backend, call.lead.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def _launch_for(call: Call) -> Callable:
-    memo = memo_for((signature := call.signature(), settings := _settings(call)))
+def _by_signature(call: Call, settings: tuple[str, bool]) -> Callable:
+    memo = memo_for((signature := call.signature(), settings))
     if not memo:
         memo.append(_prepare(call, signature, settings))
     return memo[0]
 
 
-def _repeated_launch_for(call: Problem | Append | CacheWrite, *more: Hashable) -> Callable:
-    """`_launch_for`, for the calls that every layer repeats. `more` is what the signature has besides the arguments."""
-    arguments = call.__dict__
-    values, latest = (*arguments.values(), *_settings(call), *more), memo_for((*arguments,))
+def _launch_for(call: Call) -> Callable:
+    """Each layer of a model repeats the call before it, which a guard tells without building its signature."""
+    backend = process_backend() if call.backend == "auto" and _named_backend() else call.backend
+    tf32 = call.lead.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if isinstance(call, Backward):  # which holds another call, and not just arguments
+        return _by_signature(call, (backend, tf32))
+    arguments, one_address = call.__dict__, isinstance(call, Problem) and call.k.data_ptr() == call.v.data_ptr()
+    values, latest = (*arguments.values(), one_address, backend, tf32), memo_for((*arguments,))
     last_launch, guard = latest or (None, None)
     if guard and guard.passes(values):
         return last_launch  # type: ignore[return-value]
-    launch = _launch_for(call)
+    launch = _by_signature(call, (backend, tf32))
     latest[:] = launch, Guard(values) if launch is last_launch else None  # only a repeat is worth making one
     return launch
 
@@ -103,7 +101,7 @@ def new_results(p: Problem) -> tuple[Tensor, Tensor | None]:
 
 
 def attend(p: Problem) -> tuple[Tensor, Tensor | None]:
-    launch = _repeated_launch_for(p, p.k.data_ptr() == p.v.data_ptr())
+    launch = _launch_for(p)
     if values_are_checked(p.q):
         check_attention_values(p)
     if p.dropout_p and p.dropout_seed is None:
@@ -122,7 +120,7 @@ def differentiate_mask(call: MaskBackward) -> Tensor:
 
 
 def write_cache(w: CacheWrite) -> None:
-    launch = _repeated_launch_for(w)
+    launch = _launch_for(w)
     if values_are_checked(w.k):
         check_slots(w.slots, w.k_cache)
     launch(w)
@@ -134,7 +132,7 @@ def new_appended(a: Append) -> tuple[Tensor, Tensor]:
 
 
 def append(a: Append) -> tuple[Tensor, Tensor]:
-    launch = _repeated_launch_for(a)
+    launch = _launch_for(a)
     if values_are_checked(a.k):
         check_append_values(a)
     q, lengths = new_appended(a)

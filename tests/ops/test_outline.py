@@ -125,8 +125,8 @@ ROWS = torch.zeros(2, 9, 4, 16)
 def test_a_repeated_call_builds_no_signature_and_any_change_does(change, monkeypatch):
     p = prefill_problem(ROWS[..., 8:], ROWS[..., :8], ROWS[..., 8:], scale=0.5, sinks=None)
     run.attend(p), run.attend(p)
-    looked_up, launch_for = [], run._launch_for
-    monkeypatch.setattr(run, "_launch_for", lambda call: looked_up.append(call) or launch_for(call))
+    looked_up, look_up = [], run._by_signature
+    monkeypatch.setattr(run, "_by_signature", lambda call, rest: looked_up.append(call) or look_up(call, rest))
     run.attend(p.replace(q=ROWS.clone()[..., 8:]))
     run.attend(changed := p.replace(**change))
     assert looked_up == [changed]
