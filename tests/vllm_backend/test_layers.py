@@ -1,12 +1,14 @@
 """vLLM's own attention layers and step metadata on our backend, against the oracle."""
 
-from itertools import accumulate
+from itertools import accumulate, product
+from math import prod
 
 import pytest
 import torch
 import transformers
 from support import oracle
 from support.accuracy import assert_same_bits
+from support.plans import GPUS, mla_call, paged_call, prefill_call
 from vllm.config import CUDAGraphMode, get_current_vllm_config, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
@@ -16,8 +18,10 @@ from vllm.v1.attention.backends import registry
 from vllm.v1.attention.selector import _cached_get_attn_backend, get_attn_backend
 
 import attn_ops
+from attn_ops._backends.cuda.plan import make_plan
 from attn_ops.integrations.vllm import register
 from attn_ops.integrations.vllm._attention import AttnOpsMLAImpl
+from attn_ops.integrations.vllm._metadata import warm_up_steps
 
 HEADS, KV_HEADS, DIM, PAGE_SIZE, SCALE = 4, 2, 64, 16, 0.2
 TABLE = torch.tensor([[7, 2, 9], [4, 8, 1], [3, 6, 5]], dtype=torch.int32)
@@ -205,6 +209,29 @@ def test_the_engines_dummy_run_builds_every_kernel_and_writes_no_page(configure,
     built = load.cache_info().currsize
     assert_steps_are_right(layer, [[23], [1], [1, 1], [2, 7]], softcap=1.5)
     assert at_first < built == load.cache_info().currsize
+
+
+LAYERS = {  # from q's leading shape and the number of sequences to a call
+    "grouped": lambda queries, batch: paged_call(queries, batch),
+    "latent, 16 heads": lambda queries, batch: mla_call(queries, batch, heads=16),
+    "latent, 128 heads": lambda queries, batch: mla_call(queries, batch, heads=128),
+    "encoder": lambda queries, batch: prefill_call((prod(queries),), batch=batch, causal=False),
+}
+
+
+@pytest.mark.parametrize("mode", [CUDAGraphMode.FULL_AND_PIECEWISE, CUDAGraphMode.FULL])
+def test_warm_up_meets_the_cuda_kernels_of_every_step(mode, configure):
+    def kernels(call, steps):
+        calls = (call((tokens,) if packed else (batch, 1), batch) for tokens, batch, packed in steps)
+        return {launch.config for each in calls for launch in make_plan(each, GPUS["H100"]).launches}
+
+    config = configure(max_num_seqs=1024, max_num_batched_tokens=16384)
+    config.compilation_config.cudagraph_mode = mode
+    warm_up = [(step.num_actual_tokens, len(step.seq_lens), step.packed) for step in warm_up_steps(config, 16, "meta")]
+    sizes = product((1, 3, 40, 257, 1024), (0, 1, 3, 100, 1000, 5000, 15000))
+    served = [(batch + more, batch, more > 0 or mode == CUDAGraphMode.FULL) for batch, more in sizes]
+    for name, call in LAYERS.items():
+        assert kernels(call, served) <= kernels(call, warm_up), name
 
 
 @pytest.mark.parametrize("invariant", [False, True])
