@@ -2,8 +2,9 @@
 // The main kernel's persistent CTA has a scheduler warp, a producer warp, two writer warps and two consumer warpgroups.
 #include "backward/consumer.cuh"
 #include "backward/producer.cuh"
-#include "backward/rows.cuh"
 #include "backward/scheduler.cuh"
+#include "backward/statistics.cuh"
+#include "backward/sum_splits.cuh"
 #include "backward/writer.cuh"
 
 extern "C" __global__ __launch_bounds__(ROW_THREADS) void attn_ops_backward_begin(
@@ -24,6 +25,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attn_ops_backward(const
     shared.key_ring.init(1, CONSUMER_WARPS), shared.dq_ring.init(CONSUMER_WARPS, 1);
     UNROLL for (Barrier& landed : shared.sums_landed) landed.init(1);
     shared.query_ring.init(2, WIDE ? 1 : CONSUMER_WARPS);  // the producer arrives for its copies and for the statistics
+    if constexpr (SPARSE) shared.step_ring.init(1, 1);
     fence_async_proxy();
   }
   if (threadIdx.x == 32) params.q.prefetch(), params.k.prefetch(), params.v.prefetch(), params.grad_out.prefetch();

@@ -2,12 +2,12 @@
 #pragma once
 #include "backward/roles.cuh"
 
-// A weight of zero does not hide a NaN, so the `rows` of both operands that lie outside `kept` must become zeros.
+// A weight of zero does not hide a NaN, so the `rows` of both operands that are not `kept` must become zeros.
 // Where the warpgroups share rows, each zeroes them all, so neither waits for the other.
-INLINE void zero_outside(auto& a, auto& b, Range rows, Range kept, int rank) {
+INLINE void zero_unless(auto& a, auto& b, Range rows, int rank, auto kept) {
   NO_UNROLL for (int first = rows.first; first < rows.end; first += 16) {
     int row = first + threadIdx.x % 128 / 8, chunk = threadIdx.x % 8;
-    if (row >= kept.first && row < kept.end) continue;
+    if (kept(row)) continue;
     UNROLL for (auto& panel : a.chunks) panel[row][chunk] = {};
     UNROLL for (auto& panel : b.chunks) panel[row][chunk] = {};
   }
@@ -27,31 +27,40 @@ INLINE void sum_over_tiles(auto& role, const Job& job, int iterations, u32& use)
   Range clear = {key + 64 - uniform(job.keys.window.end), key + 1 - uniform(job.keys.window.first)};
   if (key < live.first || key + 64 > live.end) {
     Range rows = {role.first_key(), role.first_key() + 64};
-    zero_outside(shared.k, shared.v, rows, {live.first - block_key, live.end - block_key}, role.rank);
+    zero_unless(shared.k, shared.v, rows, role.rank, [&](int row) { return row >= live.first - block_key && row < live.end - block_key; });
     clear.end = 0;
   }
   int number = uniform(job.first_iteration), kv_head = uniform(job.kv_head);
   NO_UNROLL do {
     Iteration at(layout, kv_head, number);
     shared.query_ring.wait_until_full(use);
-    if (at.query < sighted.first || at.query + TILE_ROWS > sighted.end) {
-      auto& [q, grad_out] = shared.operands(use);
-      zero_outside(q, grad_out, {0, TILE_ROWS}, {sighted.first - at.query, sighted.end - at.query}, role.rank);
+    u32 flags = 0;
+    if constexpr (SPARSE) {
+      const Step& step = shared.steps[use % QUEUE_STEPS];
+      at = Iteration(layout, kv_head, uniform(step.number)), flags = uniform(step.flags);
     }
-    role.add_tile(job, at, use++, at.query < clear.first || at.query + TILE_ROWS > clear.end);
+    if (SPARSE ? flags & Step::BLIND_ROWS : at.query < sighted.first || at.query + TILE_ROWS > sighted.end) {
+      auto& [q, grad_out] = shared.operands(use);
+      zero_unless(q, grad_out, {0, TILE_ROWS}, role.rank, [&](int row) {
+        if constexpr (SPARSE) return shared.lse[use % STAGES][row] != -MINUS_INFINITY;
+        else return row >= sighted.first - at.query && row < sighted.end - at.query;
+      });
+    }
+    if (at.query < clear.first || at.query + TILE_ROWS > clear.end) flags |= Step::EDGE;
+    role.add_tile(job, at, use++, flags);
     number -= layout.splits;
   } while (--iterations);
 }
 
 INLINE void run_jobs(auto&& role) {
   BackwardShared& shared = role.shared;
-  u32 use = 0, key_use = 0;  // of the rings
+  u32 use = 0;  // of the rings
   shared.for_each_job([&](const Job& job, int iterations) {
     role.clear();
     if (iterations) {
-      shared.key_ring.wait_until_full(key_use);
+      shared.key_ring.wait_until_full(job.key_use);
       sum_over_tiles(role, job, iterations, use);
-      shared.key_ring.release(key_use++);
+      shared.key_ring.release(job.key_use);
     }
     role.store(job, use);
   });

@@ -17,7 +17,7 @@ template <class Memory> struct HalfOfKeys {
   INLINE int first_key() const { return 64 * rank; }
   INLINE void clear() { zero(dk), zero(dv); }
 
-  INLINE void add_tile(const Job& job, const Iteration& at, u32 use, bool masked) {
+  INLINE void add_tile(const Job& job, const Iteration& at, u32 use, u32 flags) {
     const Operands& operands = shared.operands(0);
     Scores s, grad_weights;
     PackedScores weights, grad_scores;
@@ -25,15 +25,23 @@ template <class Memory> struct HalfOfKeys {
 
     wgmma_fence();
     start_scores(s, shared.k, first_key(), operands.q, use);
+    // The other warpgroup is past the product that last read these rows.
+    TileMask mask = {params.problem, job, at, flags, shared.grad_scores[use % 2].chunks[0] + first_key_of_warp()};
+    if constexpr (STAGED) mask.start_reading(), wgmma_fence();
     start_scores(grad_weights, shared.v, first_key(), operands.grad_out, use);
+    ScoreBits kept = find_kept(params.problem, job, at);
+    mask.finish_reading();
     wgmma_wait<1>();
     pin(s);
-    find_weights(s, weights, params.problem, job, at, shared.lse[use % STAGES], masked);
+    find_weights(s, weights, params, job, at, shared.lse[use % STAGES], mask, kept);
     if constexpr (Config::EARLY_DV) start_key_gradient(dv, weights, operands.grad_out, use);
 
     wgmma_wait<Config::EARLY_DV>();
     pin(grad_weights);
-    find_grad_scores(s, grad_weights, weights, grad_scores, shared.delta[use % STAGES], shared.grad_scores[use % 2]);
+    if constexpr (Config::DROPOUT && Config::EARLY_DV)
+      kept.words[0] = not_uniform(kept.words[0]);  // or 32 predicates are kept
+    find_grad_scores(s, grad_weights, weights, grad_scores, params.problem, shared.delta[use % STAGES], kept,
+                     shared.grad_scores[use % 2]);
     // The warpgroups are never two iterations apart, so two buffers are enough, and two barriers for each.
     int barriers = PAIR_BARRIER + 2 * (use % 2);
     named_arrive(barriers + rank, 256);
@@ -69,18 +77,21 @@ template <class Memory, bool DK> struct OneGradient {
   INLINE int first_key() const { return 0; }
   INLINE void clear() { zero(sums); }
 
-  INLINE void add_tile(const Job& job, const Iteration& at, u32 use, bool masked) {
+  INLINE void add_tile(const Job& job, const Iteration& at, u32 use, u32 flags) {
     constexpr int WEIGHTS_STORED = PAIR_BARRIER, GRAD_SCORES_STORED = PAIR_BARRIER + 1,
                   OPERANDS_READ = PAIR_BARRIER + 2;
     const Operands& operands = shared.operands(0);
     auto& passed = shared.weights[first_key_of_warp() / 16];
     Scores s, grad_weights;
     PackedScores weights, grad_scores;
-    float dq[DK && DIM <= 192 ? 32 : 64];
+    ScoreBits kept;
+    constexpr int DQ_COLUMNS = DIM - 128 * DK;  // the first 128 are the first warpgroup's
+    float dq[DQ_COLUMNS <= 64 ? 32 : 64];
 
     wgmma_fence();
     if constexpr (DK) {
       start_scores(grad_weights, shared.v, 0, operands.grad_out, use);
+      kept = find_kept(params.problem, job, at);
       wgmma_wait<0>();
       pin(grad_weights);
       named_sync(WEIGHTS_STORED, 256);
@@ -88,23 +99,28 @@ template <class Memory, bool DK> struct OneGradient {
         float4 four = passed[j][lane_id()];
         s[4 * j] = four.x, s[4 * j + 1] = four.y, s[4 * j + 2] = four.z, s[4 * j + 3] = four.w;
       }
-      find_grad_scores(s, grad_weights, weights, grad_scores, shared.delta[use % STAGES], shared.grad_scores[0]);
+      find_grad_scores(s, grad_weights, weights, grad_scores, params.problem, shared.delta[use % STAGES], kept, shared.grad_scores[0]);
       named_sync(GRAD_SCORES_STORED, 256);
       start_key_gradient(sums, grad_scores, operands.q, use);
     } else {
       start_scores(s, shared.k, 0, operands.q, use);
+      TileMask mask = {params.problem, job, at, flags, passed};
+      mask.start_reading();
+      kept = find_kept(params.problem, job, at);
+      mask.finish_reading();
       wgmma_wait<0>();
       pin(s);
-      find_weights(s, weights, params.problem, job, at, shared.lse[use % STAGES], masked);
+      find_weights(s, weights, params, job, at, shared.lse[use % STAGES], mask, kept);
       UNROLL for (int j = 0; j < TILE_ROWS / 8; ++j) passed[j][lane_id()] = {s[4 * j], s[4 * j + 1], s[4 * j + 2], s[4 * j + 3]};
       named_arrive(WEIGHTS_STORED, 256);
       start_key_gradient(sums, weights, operands.grad_out, use);
       named_sync(GRAD_SCORES_STORED, 256);
     }
-    if constexpr (DIM > 224) wgmma_wait<0>();  // dq needs the registers that fed this product
-    start_dq(dq, shared, 0, 0, 128 * DK);
+    if constexpr ((DK ? DIM : V_DIM) > 224) wgmma_wait<0>();  // dq needs the registers that fed this product
+    if constexpr (DQ_COLUMNS > 0) start_dq(dq, shared, 0, 0, 128 * DK);
     wgmma_wait<0>();
-    pin(sums), pin(dq);
+    pin(sums);
+    if constexpr (DQ_COLUMNS > 0) pin(dq);
     named_sync(OPERANDS_READ, 256);
     hand_over(shared, use, dq, 128 * DK, job.first_token);
   }

@@ -3,7 +3,7 @@
 // A chain is the jobs of one sequence, KV head and split. Each waits, tile by tile, for the block before it to add to
 // dq. Along a chain tickets rise, so a job waits only for jobs that running CTAs hold, and no wait can deadlock.
 #pragma once
-#include "backward/shared.cuh"
+#include "backward/visits.cuh"
 
 // Packed keys outside every sequence belong to the two sequences of padding, whose jobs store zeros.
 INLINE Range stored_keys(const Problem& p, int seq) {
@@ -62,12 +62,13 @@ struct Scheduler {
     Range sighted = job.sighted = queries_seeing(sequence, sequence.keys.live), &live = sequence.keys.live;
     live = {sequence.keys.seen_by(sighted.first).first, sighted.size() ? sequence.keys.seen_by(sighted.end - 1).end : 0};
     job.keys = sequence.keys;
+    if constexpr (Config::DROPOUT) job.dropout.begin_sequence(p, job.seq);
 
-    int key = job.block * BLOCK_KEYS, group_size = params.layout.group_size.value, splits = params.layout.splits;
+    int key = job.block * BLOCK_KEYS;
     Range queries = queries_seeing(sequence, {max(key, live.first), min(key + BLOCK_KEYS, live.end)});
-    auto count_below = [&](int tile) { return u32(tile * group_size + splits - 1 - job.split) / splits; };
-    int end = count_below(ceil_div(queries.end, TILE_ROWS));
-    job.first_iteration = (end - 1) * splits + job.split, job.iterations = end - count_below(queries.first / TILE_ROWS);
+    int end = iterations_below(params.layout, job, ceil_div(queries.end, TILE_ROWS));
+    job.first_iteration = (end - 1) * params.layout.splits + job.split;
+    job.iterations = end - iterations_below(params.layout, job, queries.first / TILE_ROWS);
   }
 
   // Lane 0 writes the job. A CTA's tickets only rise, so each search starts where the last one ended.
@@ -108,8 +109,9 @@ struct Scheduler {
       Job& job = shared.jobs[number % QUEUE_JOBS];
       Barrier& ready = shared.job_ring.wait_until_free(number);
       find(job, uniform(ticket));
+      if constexpr (SPARSE) __syncwarp(), Visits{params, job}.count(job);
       if (lane_id() == 0) {
-        ready.arrive();
+        job.key_use = loads, ready.arrive();
         if (job.iterations > 0) load_keys(job, loads++);
       }
       __syncwarp();

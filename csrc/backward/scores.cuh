@@ -1,25 +1,12 @@
-// From a tile's products to its weights and their scores' gradients. All lie transposed, [keys, queries], so that they
-// feed dv and dk from registers. A thread holds two keys, and a quarter of the queries.
+// From a tile's products to its weights and their scores' gradients.
 #pragma once
-#include "backward/shared.cuh"
-#include "ptx/mma.cuh"
-
-using Scores = float[TILE_ROWS / 2];
-using PackedScores = u32[TILE_ROWS / 16][4];
-
-// Of the thread's value `i`.
-INLINE constexpr int key_of(int i) { return i / 2 % 2 * 8; }
-INLINE constexpr int query_of(int i) { return i / 4 * 8 + i % 2; }
-INLINE constexpr int statistic_of(int i) { return i / 4 % 2 * 2 + i % 2; }
-
-// What those count from. The first warpgroup is not a consumer.
-INLINE int first_key_of_warp() { return (threadIdx.x - 128) / 32 * 16 % BLOCK_KEYS; }
-INLINE int first_key_of_thread() { return first_key_of_warp() + lane_id() / 4; }
-INLINE int first_query_of_thread() { return lane_id() % 4 * 2; }
+#include "backward/dropout.cuh"
+#include "backward/mask.cuh"
 
 // Leaves each weight in `s`, times its score's derivative. With EARLY_DV it also packs the weights themselves.
 template <bool MASKED> INLINE void recompute_weights(Scores& s, PackedScores& weights, const Problem& p, const Job& job,
-                                                     const Iteration& at, const PerQuery& lse) {
+                                                     const Iteration& at, const PerQuery& lse, const TileMask& mask,
+                                                     const ScoreBits& kept) {
   const ScoreModLayout& layout = p.layout.score_mod;
   int key = job.block * BLOCK_KEYS + first_key_of_thread(), query = at.query + first_query_of_thread();
   ScoreMod<Config> mod;
@@ -31,15 +18,19 @@ template <bool MASKED> INLINE void recompute_weights(Scores& s, PackedScores& we
     seeing[r] = {ahead - job.keys.window.end, live ? ahead - job.keys.window.first : 0};
   }
   UNROLL for (int j = 0; j < TILE_ROWS / 16; ++j) {
-    float shifts[4], eight[8];
+    float shifts[4], biases[8], eight[8];
     lse.get(j, shifts);
+    if constexpr (MASKED && ADDITIVE) mask.get_biases(j, biases);
     UNROLL for (int i = 8 * j; i < 8 * j + 8; ++i) {
       float score = mod.folded(layout, s[i], key, key_of(i) - query_of(i));
-      // With huge scores, the rounding of lse alone could make a weight overflow.
-      float weight = exp2_fast(fminf(fmaf(score, mod.pending_scale(layout), -shifts[statistic_of(i)]), 0));
+      float shift = shifts[statistic_of(i)], scale = mod.pending_scale(layout);
+      // An additive mask keeps the shift in natural units, since the lowest floats have no value in units of log 2.
+      if constexpr (MASKED && ADDITIVE) score = (fmaf(score, scale * LN_2, biases[i % 8]) - shift) * LOG2_E;
+      else score = fmaf(score, scale, ADDITIVE ? -shift * LOG2_E : -shift);
+      float weight = exp2_fast(fminf(score, 0));  // with huge scores, the rounding of lse alone could make it overflow
       const Range& range = seeing[key_of(i) / 8];
-      if (MASKED && (query_of(i) < range.first || query_of(i) >= range.end)) weight = 0;
-      eight[i % 8] = weight, s[i] = weight * mod.derivative(layout, s[i]);
+      if (MASKED && (SPARSE ? !mask.seen[i] : query_of(i) < range.first || query_of(i) >= range.end)) weight = 0;
+      eight[i % 8] = if_kept(kept, i, weight), s[i] = weight * mod.derivative(layout, s[i]);
     }
     if constexpr (Config::EARLY_DV) {
       UNROLL for (int m = 0; m < 4; ++m) weights[j][m] = pack_pair<ELEMENT>(eight[2 * m], eight[2 * m + 1]);
@@ -47,11 +38,27 @@ template <bool MASKED> INLINE void recompute_weights(Scores& s, PackedScores& we
   }
 }
 
-INLINE void find_weights(Scores& s, PackedScores& weights, const Problem& p, const Job& job, const Iteration& at,
-                         const PerQuery& lse, bool masked) {
-  // With both modifications the compiler would hoist the two versions' common part, and spill it.
-  if (masked || (Config::SOFTCAP && Config::ALIBI)) recompute_weights<true>(s, weights, p, job, at, lse);
-  else recompute_weights<false>(s, weights, p, job, at, lse);
+// Keys that tie have come out with a weight of 1 each, since their row's lse has no room for their number.
+INLINE void share_ties(Scores& s, PackedScores& weights, const BackwardParams& params, const Job& job, const Iteration& at) {
+  const float* shares = params.tensors.shares + i64(at.head) * params.layout.tokens + job.first_token;
+  float share;  // of one row in 32
+  UNROLL for (int i = 0; i < TILE_ROWS / 2; i += 4) {
+    if (i % 16 == 0) share = shares[min(at.query + query_of(i) + lane_id(), job.q_len - 1)];
+    int lane = first_query_of_thread() + query_of(i) % 32;
+    float low = __shfl_sync(ALL_LANES, share, lane), high = __shfl_sync(ALL_LANES, share, lane + 1);
+    UNROLL for (int n = i; n < i + 4; n += 2) {
+      s[n] *= low, s[n + 1] *= high;
+      u32& pair = weights[n / 8][n % 8 / 2];
+      if constexpr (Config::EARLY_DV) pair = pack_pair<ELEMENT>(widen<ELEMENT>(pair) * low, widen<ELEMENT>(pair >> 16) * high);
+    }
+  }
+}
+
+INLINE void find_weights(Scores& s, PackedScores& weights, const BackwardParams& params, const Job& job, const Iteration& at,
+                         const PerQuery& lse, const TileMask& mask, const ScoreBits& kept) {
+  if (mask.applies()) recompute_weights<true>(s, weights, params.problem, job, at, lse, mask, kept);
+  else recompute_weights<false>(s, weights, params.problem, job, at, lse, mask, kept);
+  if (ADDITIVE && mask.flags & Step::TIED_ROWS) share_ties(s, weights, params, job, at);
 }
 static_assert(!ScoreMod<Config>::HAS_OFFSET && (Config::EARLY_DV || !Config::MODIFIED));
 
@@ -63,15 +70,18 @@ INLINE void store_sixteen(uint4 (*rows)[8], int j, const u32 (&pairs)[4]) {
 
 // It leaves them in shared memory too, for dq. Storing as it goes keeps the compiler from loading all deltas at once.
 INLINE void find_grad_scores(const Scores& s, const Scores& grad_weights, PackedScores& weights,
-                             PackedScores& grad_scores, const PerQuery& delta, GradScores& copy) {
+                             PackedScores& grad_scores, const Problem& p, const PerQuery& delta, const ScoreBits& kept, GradScores& copy) {
   float deltas[TILE_ROWS / 16][4];
   delta.get(0, deltas[0]), delta.get(1, deltas[1]);
   UNROLL for (int j = 0; j < TILE_ROWS / 16; ++j) {
-    auto gradient = [&](int i) { return s[i] * (grad_weights[i] - deltas[j][statistic_of(i)]); };
+    auto gradient = [&](int i) {
+      float gain = Config::DROPOUT ? p.layout.dropout_scale : 1;
+      return s[i] * fmaf(if_kept(kept, i, grad_weights[i]), gain, -deltas[j][statistic_of(i)]);
+    };
     UNROLL for (int m = 0; m < 4; ++m) {
       int i = 8 * j + 2 * m;
       grad_scores[j][m] = pack_pair<ELEMENT>(gradient(i), gradient(i + 1));
-      if constexpr (!Config::EARLY_DV) weights[j][m] = pack_pair<ELEMENT>(s[i], s[i + 1]);
+      if constexpr (!Config::EARLY_DV) weights[j][m] = pack_pair<ELEMENT>(if_kept(kept, i, s[i]), if_kept(kept, i + 1, s[i + 1]));
     }
     if (j + 2 < TILE_ROWS / 16) delta.get(j + 2, deltas[j + 2]);
     store_sixteen(copy.chunks[j / 4] + first_key_of_warp(), j % 4, grad_scores[j]);

@@ -1,11 +1,13 @@
 // The backward kernel's shared memory, and the jobs that its scheduler hands to the other warps.
 #pragma once
 #include "backward/params.cuh"
+#include "common/dropout.cuh"
 
-constexpr u32 QUEUE_JOBS = 4;
+constexpr u32 QUEUE_JOBS = 4, QUEUE_STEPS = 4;
 
 // One block of keys of one KV head, against the tiles of queries that see it. An iteration is one tile of one head,
-// and has the number `tile * group_size + head in the group`. They run from the highest down, `splits` apart.
+// and has the number `tile * group_size + head in the group`. They run from the highest down, `splits` apart, except
+// for those that `attn_mask` or `key_ranges` hides.
 struct Job {
   int seq, kv_head, block, split;
   int first_iteration, iterations;  // -1 iterations after the last job
@@ -13,6 +15,8 @@ struct Job {
   int first_key, k_len;             // likewise
   Range sighted;                    // its queries that see any key. The others may hold NaN
   Visibility keys;                  // live only if some query sees them
+  Dropout dropout;
+  u32 key_use;  // of `key_ring`
 };
 
 struct Iteration {
@@ -22,6 +26,21 @@ struct Iteration {
     tile = layout.group_size.divide(number), query = tile * TILE_ROWS;
     head = number + (kv_head - tile) * layout.group_size.value;
   }
+};
+
+// A block's place among those that add to one tile of dq.
+struct Turn {
+  int follows;  // what the tile's counter shows once the blocks before have added; 0 for the first
+  bool last;
+};
+
+// What the producer found out about an iteration, where some are skipped.
+struct Step {
+  // PARTIAL is by `attn_mask`. At an EDGE other options hide some keys from some rows.
+  static constexpr u32 EDGE = 1, PARTIAL = BLOCK_PARTIAL, BLIND_ROWS = 4, TIED_ROWS = 8;
+  int number;
+  u32 flags;
+  Turn turn;
 };
 
 // 16-bit values, in panels of 64 columns under the 128-byte swizzle. TMA fills the columns past a head's with zeros.
@@ -42,7 +61,7 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
 struct alignas(16) PerQuery {
   float values[TILE_ROWS];
 
-  INLINE void set(u32 query, float x) { values[(query & ~14) + query % 8 / 2 * 4 + query / 8 % 2 * 2] = x; }
+  INLINE float& operator[](u32 query) { return values[(query & ~14) + query % 8 / 2 * 4 + query / 8 % 2 * 2]; }
   INLINE void get(int sixteen, float (&x)[4]) const {
     float4 four = reinterpret_cast<const float4*>(values)[4 * sixteen + lane_id() % 4];
     x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
@@ -91,6 +110,8 @@ struct BackwardShared : Buffers<WIDE> {
   Ring<1> key_ring;
   Ring<STAGES> query_ring;
   Ring<DQ_STAGES> dq_ring;
+  Ring<QUEUE_STEPS> step_ring;  // to the writers. The consumers read a step with its tile
+  Step steps[QUEUE_STEPS];
 
   INLINE Operands& operands(u32 use) { return stages[use % STAGES].operands; }
   INLINE void release_dq(u32 use) { WIDE ? query_ring.release(use) : dq_ring.release(use); }

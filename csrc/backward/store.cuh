@@ -3,7 +3,7 @@
 #include "backward/scores.cuh"
 
 // The registers of 64 keys' dk or dv, for a head of this size.
-template <int SIZE> using KeyGradient = float[ceil_div(SIZE, 16) * 8];
+template <int SIZE> using KeyGradient = float[SIZE <= 48 ? 24 : ceil_div(SIZE, 16) * 8];
 
 // Gives a writer this warpgroup's part of dq: 64 rows, and columns from a multiple of 64.
 template <int COUNT>
@@ -13,7 +13,7 @@ INLINE void hand_over(BackwardShared& shared, u32 use, const float (&dq)[COUNT],
   UNROLL for (int i = 0; i < COUNT; i += 2) {
     int column = query_of(i);
     char* pair = reinterpret_cast<char*>(&shared.dq(use)[key_of(i)][column / 32 * 32]) + (offset ^ column % 32 * 4);
-    if (SUM_WIDTH % 128 == 0 || first_column + column / 32 * 32 < SUM_WIDTH) *reinterpret_cast<float2*>(pair) = {dq[i], dq[i + 1]};
+    if (SUM_WIDTH == (WIDE ? 256 : 128) || first_column + column / 32 * 32 < SUM_WIDTH) *reinterpret_cast<float2*>(pair) = {dq[i], dq[i + 1]};
   }
   fence_async_proxy();
   __syncwarp();
@@ -64,7 +64,7 @@ template <bool DK> INLINE void store_key_gradient(const BackwardParams& params, 
                                                   const KeyGradient<DK ? DIM : V_DIM>& sums, uint4 (*staging)[8]) {
   const BackwardLayout& layout = params.layout;
   GradientRows<DK ? DIM : V_DIM> rows(params.problem, job);
-  float factor = DK ? layout.scale : 1;
+  float factor = DK ? layout.scale : Config::DROPOUT ? params.problem.layout.dropout_scale : 1;
   i64 partial = job.split * (layout.dk_elements + layout.dv_elements) + (DK ? 0 : layout.dk_elements);
   if (layout.splits == 1) rows.store(DK ? params.tensors.dk : params.tensors.dv, sums, factor, staging);
   else rows.store_partial(params.tensors.partials + partial, sums, factor);

@@ -8,7 +8,7 @@
 struct Writer {
   const BackwardParams& params;
   BackwardShared& shared;
-  const int turn;
+  const int rank;
   u32 landings = 0;
 
   // `rows` count from `token`. Rows that see no key have their zeros already.
@@ -32,37 +32,42 @@ struct Writer {
 
   // For one thread. With bad offsets sequences may share a counter, which can only end a wait early.
   INLINE int* counter_of(const Job& job, const Iteration& at) const {
-    return params.tensors.counters + 1 + (u32(job.first_token) / TILE_ROWS + job.seq + at.tile) * params.layout.heads.value + at.head;
+    return params.tensors.counters + 1 + tile_slot(job.first_token, job.seq, at.tile) * params.layout.heads.value + at.head;
   }
 
-  INLINE void add_tile(const Job& job, const Iteration& at, u32 use) {
+  // A counter shows how many blocks have added. Where some are skipped, it shows the latest one's number plus 1.
+  INLINE void add_tile(const Job& job, int kv_head, int number, u32 use) {
+    const Step& step = shared.steps[use % QUEUE_STEPS];
+    if constexpr (SPARSE) shared.step_ring.wait_until_full(use), number = uniform(step.number);
+    Iteration at(params.layout, kv_head, number);
     Range sighted = {max(at.query, job.sighted.first), min(at.query + TILE_ROWS, job.sighted.end)};
-    int earlier_blocks = uniform(job.block - u32(job.keys.seen_by(sighted.first).first) / BLOCK_KEYS);
-    bool last = uniform(job.keys.seen_by(sighted.end - 1).end <= (job.block + 1) * BLOCK_KEYS);
+    int follows = uniform(SPARSE ? step.turn.follows : job.block - u32(job.keys.seen_by(sighted.first).first) / BLOCK_KEYS);
+    bool last = uniform(SPARSE ? step.turn.last : job.keys.seen_by(sighted.end - 1).end <= (job.block + 1) * BLOCK_KEYS);
+    if constexpr (SPARSE) shared.step_ring.release(use);
     int token = uniform(job.first_token) + at.query;
     Range rows = {uniform(sighted.first) - at.query, uniform(sighted.end) - at.query};
     float* sums = params.tensors.dq_sums + i64(at.head * params.layout.tokens + token) * SUM_WIDTH;
     u32 bytes = rows.end * SUM_WIDTH * 4;
     TileSums& mine = shared.dq(use);
-    Barrier& landed = shared.sums_landed[turn];
+    Barrier& landed = shared.sums_landed[rank];
 
     bool leader = elect_one();
     if (leader) {
-      if (earlier_blocks) wait_until_at_least(counter_of(job, at), earlier_blocks);
+      if (follows) wait_until_at_least(counter_of(job, at), follows);
       shared.dq_ring.wait_until_full(use);
-      if (earlier_blocks) bulk_add(sums, mine, bytes);
+      if (follows) bulk_add(sums, mine, bytes);
       else if (!last) bulk_store(sums, mine, bytes);
       wait_for_bulk_writes();
-      if (earlier_blocks && last) landed.arrive_expecting(bytes), bulk_load(mine, sums, bytes, landed);
+      if (follows && last) landed.arrive_expecting(bytes), bulk_load(mine, sums, bytes, landed);
     }
     __syncwarp();
     if (last) {
-      if (earlier_blocks) landed.wait(landings++);
+      if (follows) landed.wait(landings++);
       round_into_dq(mine, token, at.head, rows);
       __syncwarp();
     }
     shared.release_dq(use);
-    if (!last && leader) increment(counter_of(job, at));
+    if (!last && leader) increment(counter_of(job, at), SPARSE ? job.block + 1 - follows : 1);
     __syncwarp();
   }
 
@@ -71,7 +76,7 @@ struct Writer {
     shared.for_each_job([&](const Job& job, int iterations) {
       int number = uniform(job.first_iteration), kv_head = uniform(job.kv_head);
       NO_UNROLL for (; iterations; --iterations, number -= params.layout.splits, ++use)
-        if (use % WRITERS == turn) add_tile(job, Iteration(params.layout, kv_head, number), use);
+        if (use % WRITERS == rank) add_tile(job, kv_head, number, use);
     });
   }
 };

@@ -20,8 +20,9 @@ INLINE void wait_for_bulk_writes() {
 }
 
 // Bulk writes that ended before an increment are seen by all that follows a wait for it.
-INLINE void increment(int* counter) {
-  asm volatile("fence.proxy.async.global; red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+INLINE void increment(int* counter, int amount) {
+  asm volatile("fence.proxy.async.global; red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter),
+               "r"(amount) : "memory");
 }
 INLINE void wait_until_at_least(const int* counter, int wanted) {
   int count;

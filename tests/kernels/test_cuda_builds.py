@@ -99,6 +99,9 @@ BACKWARD = {
     "128-softcap": {"softcap": 30.0},
     "72-scores": {"dim": 72, **SCORE_OPTIONS},
     "192-128-scores": {"dim": 192, "v_dim": 128, **SCORE_OPTIONS},
+    "64-bool": {"dim": 64, "attn_mask": meta(4096, 4096, dtype=torch.bool)},
+    "128-bias-dropout": {"attn_mask": meta(4096, 4096), "dropout_p": 0.1},
+    "24-256-ranges": {"dim": 24, "v_dim": 256, "key_ranges": meta(4, 4096, 2, dtype=torch.int32)},
 }
 
 

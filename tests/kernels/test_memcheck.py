@@ -90,6 +90,7 @@ def test_a_lone_chunk_stays_inside_its_tensors(device, queries):
         ("cuda", (64, 64), 0.0, False),
         ("cuda", (80, 80), 0.0, True),
         ("cuda", (192, 128), 0.0, False),
+        ("cuda", (7, 33), 0.3, False),
     ],
 )
 def test_backward_stays_inside_its_tensors(device, backend, head_sizes, dropout_p, batch_invariant):
@@ -110,6 +111,31 @@ def test_a_mask_is_read_inside_its_bounds(device, backend, keys, dims):
     case = Case("prefill", (70, 70), (keys, keys), "dense", group=3, attn_mask="random", mask_dtype=torch.float16)
     call = Training(replace(case, causal=False, mask_dims=dims), device, oracle_device="cpu")
     call.assert_gradients_right(call.differentiate(backend))
+
+
+ENDS_MID_CHUNK = Case("prefill", (133,) * 2, (141,) * 2, "dense", group=2, causal=False, attn_mask="random")
+HIDING = {
+    "bool": replace(ENDS_MID_CHUNK, sinks=torch.float32),
+    "one_row": replace(ENDS_MID_CHUNK, mask_dims="k", mask_dtype=torch.float16),
+    "float32": replace(ENDS_MID_CHUNK, mask_dtype=torch.float32, mask_lowest=True, softcap=2.0),
+    "key_ranges": Case("prefill", (0, 301, 270), (5, 170, 330), margins=(3, 0), key_ranges="wild"),
+}
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_backward_kernel_stays_inside_its_masks(device, name):
+    call = Training(HIDING[name], device, oracle_device="cpu", to_mask=False)
+    out, lse = (t.to(device) for t in Training(HIDING[name], "cpu").launch("torch"))
+
+    def differentiate(**changes):
+        return torch.ops.attn._prefill_backward(*call.given, out, lse, **call.arguments | changes, backend="cuda")
+
+    for argument in call.arguments.keys() & {"cu_seqlens_q", "cu_seqlens_k"}:
+        for value in (-7, 2**31 - 1):
+            bad = call.arguments[argument].to("cpu", copy=True)
+            bad[1:3] = value
+            differentiate(**{argument: bad.to(device)})
+    call.assert_gradients_right((out, *differentiate()[: len(call.names)]))
 
 
 @pytest.mark.parametrize("older_layout", [False, True])

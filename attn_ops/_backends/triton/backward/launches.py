@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from attn_ops._backends.gpu import Gpu, ceil_div
+from attn_ops._backends.padding import padded_copy, unpadded
 from attn_ops._backends.triton.arguments import addresses, converts_sinks, describe_call, with_float32_sinks
 from attn_ops._backends.triton.backward.arguments import GradientAddresses, Layout
 from attn_ops._backends.triton.backward.configs import KeyConfig, QueryConfig, key_configs, query_config
@@ -30,20 +31,8 @@ def _is_readable(t: Tensor) -> bool:
     return vector_along(t, -1) > 1 and (t.shape[-3] == 1 or t.stride(-3) * t.element_size() < 1 << 32)
 
 
-def _padded_copy(t: Tensor) -> Tensor:
-    size = t.shape[-1]
-    spare = -size % (16 // t.element_size())
-    copy = (t.new_zeros if spare else t.new_empty)(*t.shape[:-1], size + spare)
-    copy[..., :size] = t
-    return copy
-
-
-def _unpadded(t: Tensor, size: int) -> Tensor:
-    return t if t.shape[-1] == size else t.new_empty(*t.shape[:-1], size).copy_(t[..., :size])
-
-
 def _contiguous_rows(t: Tensor) -> Tensor:
-    return t if t.is_contiguous() and vector_along(t, -1) > 1 else _padded_copy(t)
+    return t if t.is_contiguous() and vector_along(t, -1) > 1 else padded_copy(t)
 
 
 def _key_section(p: Problem) -> int:
@@ -88,7 +77,7 @@ def readable_problem(p: Problem) -> Callable[[Problem], Problem]:
     convert_sinks = converts_sinks(p) and p.attn_mask is not None  # no other backward pass reads them
 
     def readable(p: Problem) -> Problem:
-        copies: dict = {name: _padded_copy(getattr(p, name)) for name in copied}
+        copies: dict = {name: padded_copy(getattr(p, name)) for name in copied}
         p = p.replace(scale=p.score_scale, **copies) if copies else p
         return with_float32_sinks(p) if convert_sinks else p
 
@@ -130,7 +119,7 @@ def prepare_backward(p: Problem) -> BackwardLaunch:
         if splits > 1:
             sums = partials.sum(0).split([p.k.numel(), p.v.numel()])
             grad_k, grad_v = (s.view(t.shape).to(t.dtype, copy=True) for s, t in zip(sums, (p.k, p.v), strict=True))
-        gradients = map(_unpadded, (grad_q, grad_k, grad_v), sizes)
+        gradients = map(unpadded, (grad_q, grad_k, grad_v), sizes)
         return Gradients._make((*gradients, scratch[..., 1].movedim(0, -1)))
 
     return launch
