@@ -99,7 +99,7 @@ extern "C" __global__ __launch_bounds__(Config::THREADS, Config::THREADS == 256 
     }
     if (!exists || first_split) continue;
 
-    auto [factor, lse] = finish_row(total.row_max, total.sum, params.schedule.unshift, sink);
+    auto [factor, lse] = finish_row(total.row_max, total.sum, params.schedule.unshift, sink, p.layout.additive_mask);
     total.store(p.tensors.out + p.layout.out(job.rows.seq, row.token, row.head) + column, factor);
     if (p.tensors.lse && column == 0) p.tensors.lse[p.layout.lse(job.rows.seq, row.token, row.head)] = lse;
   }

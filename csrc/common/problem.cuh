@@ -75,7 +75,7 @@ struct Layout {
   int batch, max_q_len, capacity, pages, kv_heads, group_size, draft_width;
   Dtype sinks_dtype;
   RowStrides key_ranges, attn_mask;  // in bytes, and 0 where broadcast; the ranges' third leads from `first` to `end`
-  int wide_key_ranges;
+  int wide_key_ranges, additive_mask;
   u32 dropout_threshold;
   float dropout_scale;  // of the weights that are kept
 };

@@ -1,6 +1,7 @@
 // Stream-K for the decode kernel, whose line is counted in iterations. A range has one team for each set of heads, and
 // a split is the part of one pass over one sequence that a team takes.
 #pragma once
+#include "common/mask.cuh"
 #include "decode/params.cuh"
 
 constexpr int START_COST = 1;  // what opening a sequence counts for on the line, in iterations
@@ -21,7 +22,7 @@ struct DecodeWork {
 
 INLINE DecodeWork read_work(const DecodeParams& params, int seq) {
   const DecodeSchedule& schedule = params.schedule;
-  Sequence sequence = read_sequence(params.problem, seq);
+  Sequence sequence = read_narrowed_sequence<Config>(params.problem, seq);
   int q_len = sequence.queries.size(), first_key = sequence.keys.live.first & -BLOCK_KEYS;
   int passes = schedule.tile_tokens.divide(q_len + schedule.tile_tokens.value - 1);
   return {sequence, first_key, passes, max(1, int(ceil_div<u32>(sequence.keys.live.end - first_key, ITERATION_KEYS)))};

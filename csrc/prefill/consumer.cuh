@@ -2,6 +2,7 @@
 // iteration starts the scores of a block and the output of the block before, and then turns the scores into weights.
 #pragma once
 #include "prefill/gather_layouts.cuh"
+#include "prefill/mask_block.cuh"
 #include "prefill/store.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -43,6 +44,7 @@ struct Consumer {
   int first_key, blocks_left;
   Range clear;  // first keys of blocks that need no mask, the end included
   bool output_begun;
+  SeenBlock seen;  // if MASKED: the block whose scores are taken next
 
   Queries queries;  // if Q_IN_REGISTERS
   Scores s;
@@ -51,6 +53,7 @@ struct Consumer {
   Output o;
   OnlineSoftmax softmax;
   ScoreMod<Config> mods[2];
+  TileDropout dropout;
 
   // Warpgroups take turns at the tensor cores, so that one's softmax falls under another's products.
   INLINE void wait_for_turn() {
@@ -62,6 +65,11 @@ struct Consumer {
   // What the gather warps wrote must be fenced before the tensor cores read it. Here that is cheaper than there.
   static INLINE void fence_gathered_block() {
     if constexpr (GATHER) fence_async_proxy();
+  }
+
+  INLINE char* staging() const { return shared.staging[consumer_warp()]; }
+  INLINE MaskBlock mask_block() const {
+    return {params.problem, *reinterpret_cast<MaskRoom*>(shared.mask_rooms[consumer_warp()])};
   }
 
   // Returns whether this warpgroup has rows in it. `blocks_left` is 0 after the last tile.
@@ -81,6 +89,12 @@ struct Consumer {
     if (FP8 && row_of_warp_exists(tile)) scale_queries(panels, queries, k_scale_of(params.problem, tile.kv_head), fp8_scale);
     UNROLL for (int r = 0; r < 2; ++r)
       begin_scores(mods[r], params.problem, tile.rows, tile.sequence, row_of_thread(tile, r), fp8_scale[r]);
+    if constexpr (Config::DROPOUT) dropout.begin_tile(params.problem, tile);
+    if constexpr (MASKED) {
+      u8 state = params.schedule.states.from(params.problem, tile.first_state)[u32(first_key) / BLOCK_KEYS];
+      mask_block().begin_tile(tile);
+      if ((seen.partial = uniform(state & BLOCK_PARTIAL))) mask_block().fetch(first_key);
+    }
     return true;
   }
 
@@ -132,16 +146,26 @@ struct Consumer {
     shared.v_ring.release(use - 1);
   }
 
+  // The next block's part of the mask is sent for as soon as this one's has been used.
+  INLINE void apply_attn_mask() {
+    const Problem& p = params.problem;
+    mask_block().apply(s, seen.partial, mods[0].pending_scale(p.layout.score_mod) * LN_2);
+    if (blocks_left == 1) return;
+    seen = next_seen_block(p, params.schedule, shared.tile(tile_number), first_key - BLOCK_KEYS);
+    if (seen.partial) mask_block().fetch(seen.first_key);
+  }
+
   template <bool FIRST> INLINE void take_scores() {
     const ScoreModLayout& layout = params.problem.layout.score_mod;
     pin(s);
     shared.k_ring.release(use);
     if (!Config::Q_IN_REGISTERS && blocks_left == 1) shared.q_ring.release(tile_number);
     modify_scores(s, offset, layout, mods, first_key);
+    if constexpr (MASKED) apply_attn_mask();
     if (__builtin_expect(first_key < clear.first || first_key > clear.end, FIRST))
       mask_scores(s, params.problem, shared.tile(tile_number), first_key);
     if constexpr (FIRST) {
-      UNROLL for (int r = 0; r < 2; ++r) softmax.scale[r] = mods[r].pending_scale(layout);
+      UNROLL for (int r = 0; r < 2; ++r) softmax.scale[r] = ADDITIVE ? LOG2_E : mods[r].pending_scale(layout);
       softmax.find_row_max(s, offset);
     }
   }
@@ -149,26 +173,20 @@ struct Consumer {
   template <bool FIRST> INLINE void find_weights() {
     if constexpr (FIRST) softmax.exponentiate_below_max(s, offset, weights, softmax.sum);
     else softmax.add_block(s, offset, weights, o);
+    if constexpr (Config::DROPOUT) dropout.apply(params.problem, weights, first_key);
     output_begun = !FIRST;
-    ++use, --blocks_left, first_key -= BLOCK_KEYS;
-  }
-
-  INLINE void store(const OnlineSoftmax& finished) {
-    store_tile(params.problem, shared.tile(tile_number - 1), o, finished, shared.staging[consumer_warp()]);
+    ++use, --blocks_left, first_key = MASKED ? seen.first_key : first_key - BLOCK_KEYS;
   }
 
   // FIRST: the scores open a tile, and the output closes the one before.
-  template <bool FIRST> INLINE void iteration() {
+  template <bool FIRST> INLINE void multiply() {
     wait_for_turn();
     start_scores();
     start_output();
     pass_turn();
-    OnlineSoftmax before = softmax;
     wgmma_wait<1>();
     take_scores<FIRST>();
     wait_for_output();
-    if constexpr (FIRST) store(before);
-    find_weights<FIRST>();
   }
 
   // From a tile that has begun, up to the next in which this warpgroup has no rows.
@@ -178,17 +196,20 @@ struct Consumer {
     pass_turn();
     wgmma_wait<0>();
     take_scores<true>();
-    find_weights<true>();
     while (true) {
-      NO_UNROLL while (blocks_left) iteration<false>();
-      ++tile_number;
-      if (!begin_tile()) break;
-      iteration<true>();
+      find_weights<true>();
+      NO_UNROLL while (blocks_left) multiply<false>(), find_weights<false>();
+      FinishedTile finished(params.problem, shared.tile(tile_number++), softmax);
+      if (!begin_tile()) {
+        start_output();
+        wait_for_output();
+        finished.store(o, staging());
+        return __syncwarp();  // or the compiler takes the loop around this for divergent, and gives up its uniform registers
+      }
+      multiply<true>();
+      finished.store(o, staging());
+      __syncwarp();
     }
-    start_output();
-    wait_for_output();
-    store(softmax);
-    __syncwarp();  // or the compiler takes the loop around this for divergent, and gives up its uniform registers
   }
 
   INLINE void run() {

@@ -110,8 +110,8 @@ INLINE void schedule_whole_tiles(const PrefillParams& params, Shared& shared) {
     Sequence& sequence = shared.cursor.work.sequence;  // to spare registers
     bool found = scan.find(params, index, set, sequence);
     __syncwarp();
+    TileQueue queue{params, shared, number};
     if (lane_id() == 0) {
-      TileQueue queue{params, shared, number};
       queue.next().blocks = 0;
       if (found) {
         TilePosition& at = shared.position = position_in_set(params.problem, params.schedule, set, sequence);
@@ -121,8 +121,9 @@ INLINE void schedule_whole_tiles(const PrefillParams& params, Shared& shared) {
         describe_tile(params.problem, params.schedule, at.seq, sequence, at.head_set, at.tiles_after, queue.next());
         if (params.schedule.stagger) let_longer_tiles_load(params.schedule, queue.next());
       }
-      queue.push();
     }
+    if (found) skip_hidden_blocks<32>(params.problem, params.schedule, queue.next());
+    if (lane_id() == 0) queue.announce();
     __syncwarp();
     if (!found) return;
 

@@ -1,12 +1,13 @@
 // From a block's q.k products to its weights. A thread holds two rows, and a quarter of each one's keys.
 #pragma once
+#include "common/dropout.cuh"
 #include "common/softmax.cuh"
 #include "prefill/shared.cuh"
 
 constexpr int SCORES = BLOCK_KEYS / 2;
 using Scores = float[SCORES];
 using Weights = u32[BLOCK_KEYS / 16][4];
-using Output = float[V_DIM / 2];
+using Output = float[V_COLUMNS / 2];
 
 INLINE constexpr int row_of(int i) { return i / 2 % 2; }
 INLINE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
@@ -30,25 +31,59 @@ INLINE void modify_scores(Scores& s, float (&offset)[2], const ScoreModLayout& l
   UNROLL for (int i = 0; i < SCORES; ++i) s[i] = mods[row_of(i)].folded(layout, s[i], first_key + lane_column(), column_of(i));
 }
 
+// A bit for each of the thread's keys in a row, set for those below `end`, which counts from the first of them.
+INLINE u32 keys_below(int end) {
+  u32 column = clamp(end, 0, BLOCK_KEYS);
+  return __funnelshift_lc(~0u, 0, column / 8 * 2 + min(column % 8, 2));
+}
+
+// Testing bits takes half the instructions that comparing each key would.
 INLINE void mask_scores(Scores& s, const Problem& p, const Tile& tile, int first_key) {
   RowMask<Config> masks[2];
-  Range seen[2];
+  u32 seen[2];
   int lane_key = first_key + lane_column();
   UNROLL for (int r = 0; r < 2; ++r) {
     masks[r].read<1, 4>(p, tile.rows.seq, tile.sequence, row_of_thread(tile, r));
-    seen[r] = {masks[r].seen.first - lane_key, max(masks[r].seen.end, 0) - lane_key};
+    seen[r] = keys_below(max(masks[r].seen.end, 0) - lane_key) & ~keys_below(masks[r].seen.first - lane_key);
   }
-  UNROLL for (int i = 0; i < SCORES; ++i) s[i] = column_of(i) < seen[row_of(i)].end ? s[i] : MINUS_INFINITY;
-  if (has_draft<Config>(tile.sequence)) {
-    u32 bits[2][ceil_div(BLOCK_KEYS, 32)];
-    UNROLL for (int i = 0; i < 2 * ceil_div(BLOCK_KEYS, 32); ++i)
-      bits[i % 2][i / 2] = masks[i % 2].draft_bits_from(lane_key + i / 2 * 32 - tile.sequence.keys.position);
-    UNROLL for (int i = 0; i < SCORES; ++i)
-      s[i] = bits[row_of(i)][column_of(i) / 32] >> column_of(i) % 32 & 1 ? s[i] : MINUS_INFINITY;
+  UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL for (int j = 0; j < SCORES / 2; ++j)
+      if (!(seen[r] & 1u << j)) s[j / 2 * 4 + 2 * r + j % 2] = MINUS_INFINITY;
   }
-  if (first_key >= tile.clear.first) return;
-  UNROLL for (int i = 0; i < SCORES; ++i) s[i] = column_of(i) >= seen[row_of(i)].first ? s[i] : MINUS_INFINITY;
+  if (!has_draft<Config>(tile.sequence)) return;
+  u32 bits[2][ceil_div(BLOCK_KEYS, 32)];
+  UNROLL for (int i = 0; i < 2 * ceil_div(BLOCK_KEYS, 32); ++i)
+    bits[i % 2][i / 2] = masks[i % 2].draft_bits_from(lane_key + i / 2 * 32 - tile.sequence.keys.position);
+  UNROLL for (int i = 0; i < SCORES; ++i)
+    s[i] = bits[row_of(i)][column_of(i) / 32] >> column_of(i) % 32 & 1 ? s[i] : MINUS_INFINITY;
 }
+
+// It acts on the packed weights, after they have been summed.
+struct TileDropout {
+  Dropout dropout;
+  u32 row_hashes[2];
+
+  INLINE void begin_tile(const Problem& p, const Tile& tile) {
+    dropout.begin_sequence(p, tile.rows.seq);
+    UNROLL for (int r = 0; r < 2; ++r) {
+      Row row = row_of_thread(tile, r);
+      row_hashes[r] = dropout.row_hash(row.head, row.token - tile.sequence.queries.first);
+    }
+  }
+
+  // The eight lanes that have the same keys share their hashing.
+  INLINE void apply(const Problem& p, Weights& weights, int first_key) const {
+    u32 hashes[2];
+    UNROLL for (int j = 0; j < BLOCK_KEYS / 8; ++j) {
+      UNROLL for (int c = 0; c < 2; ++c) {
+        if (j % 8 == 0) hashes[c] = dropout.column_hash(first_key + 8 * j + 2 * lane_id() + c);
+        u32 column_hash = __shfl_sync(ALL_LANES, hashes[c], j % 8 * 4 + lane_id() % 4);
+        UNROLL for (int r = 0; r < 2; ++r)
+          if (!Dropout::keeps(p, row_hashes[r], column_hash)) weights[j / 2][j % 2 * 2 + r] &= c ? 0xffff : 0xffff0000;
+      }
+    }
+  }
+};
 
 // The loop is bound by its count of instructions, so only a tile's first block looks for the row max. Later blocks use
 // the one that they find, and are exponentiated again with a new one only if their weights come out too large.
@@ -111,7 +146,7 @@ struct OnlineSoftmax {
         rescale[r] = exp2_fast((row_max[r] - new_max) * scale[r]);
         sum[r] *= rescale[r], row_max[r] = new_max;
       }
-      UNROLL for (int i = 0; i < V_DIM / 2; ++i) o[i] *= rescale[row_of(i)];
+      UNROLL for (int i = 0; i < V_COLUMNS / 2; ++i) o[i] *= rescale[row_of(i)];
       exponentiate_below_max(s, offset, weights, total);
     }
     sum[0] += total[0], sum[1] += total[1];

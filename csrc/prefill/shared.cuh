@@ -1,12 +1,13 @@
 // The prefill kernel's shared memory, and the queue through which its scheduler tells the other warps what to do.
 #pragma once
+#include "prefill/hidden_blocks.cuh"
 #include "prefill/split_tiles.cuh"
 #include "prefill/whole_tiles.cuh"
 #include "ptx/copy.cuh"
 
 constexpr int K_PANELS = ceil_div(DIM, 64), V_PANELS = ceil_div(V_DIM, 64);  // 64 columns each: one swizzle wide
 constexpr u32 PANEL_ROW_BYTES = 128, Q_PANEL_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
-constexpr int STORE_MATRICES = V_DIM % 32 ? 2 : 4;
+constexpr int MASK_BYTES = bytes_of(Config::MASK);
 constexpr int GATHER_WARPS = 3, LANDING_STAGES = 2, WARP_KEYS = BLOCK_KEYS / GATHER_WARPS;
 constexpr int LANDING_BYTES = WARP_KEYS * 64 * (K_PANELS + V_PANELS);
 
@@ -44,6 +45,12 @@ struct Landing {
   Ring<LANDING_STAGES>& ring;
 };
 
+// For mask_block.cuh. A row has room to be misaligned, which also spreads the rows over the banks.
+struct alignas(16) MaskRoom {
+  char entries[16][BLOCK_KEYS * MASK_BYTES + 16];
+  const char* rows[16];  // where each begins in the mask
+};
+
 // What the CTA measures before any key is loaded.
 constexpr int SURVEY_THREADS = 320;
 struct Survey {
@@ -64,7 +71,8 @@ struct Shared {
   Operand<V_PANELS> v[STAGES];
   alignas(1024) char q[Q_STAGES][K_PANELS][Q_PANEL_BYTES];
   alignas(16) char fp8_room[GATHER_WARPS][LANDING_STAGES][FP8 ? LANDING_BYTES : 16];  // as it is stored, before it is widened
-  alignas(16) char staging[CONSUMER_WARPS][STORE_MATRICES * 128];
+  alignas(16) char staging[CONSUMER_WARPS][4 * 128];
+  alignas(16) char mask_rooms[CONSUMER_WARPS][MASKED ? sizeof(MaskRoom) : 1];
   Tile tiles[QUEUE_TILES];
   RangeCursor cursor;
   TilePosition position;  // this and the next are for whole tiles what the cursor is for stream-K
@@ -94,14 +102,16 @@ struct TileQueue {
 
   INLINE Tile& next() { return shared.tile(pushed); }
 
-  INLINE void push() {
+  INLINE void push() { skip_hidden_blocks<1>(params.problem, params.schedule, next()), announce(); }
+
+  INLINE void announce() {
     bool last = !next().blocks;
     shared.tile_ready[pushed++ % QUEUE_TILES].arrive();
     if constexpr (!TILES_AHEAD) return load_queries(pushed - 1);
     else NO_UNROLL while (loaded < pushed && (last || loaded < Q_STAGES || loaded + TILES_AHEAD < pushed)) load_queries(loaded++);
   }
 
-  INLINE void close() { next().blocks = 0, push(); }
+  INLINE void close() { next().blocks = 0, announce(); }
 
   INLINE void load_queries(u32 number) {
     const Tile& tile = shared.tile(number);

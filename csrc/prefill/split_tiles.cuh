@@ -34,7 +34,7 @@ struct PrefillWork {
 
 INLINE PrefillWork read_work(const Problem& p, const PrefillSchedule& schedule, int gang_bits, int seq) {
   const Costs& costs = schedule.costs;
-  PrefillWork work = {read_sequence(p, seq)};
+  PrefillWork work = {read_narrowed_sequence<Config>(p, seq)};
   const Sequence& sequence = work.sequence;
   int q_len = sequence.queries.size();
   work.total = is_padding(p, seq) ? 0 : costs.empty;
@@ -182,7 +182,7 @@ template <class Queue> struct RangeWalk {
   INLINE void take_invariant_splits() {
     const Tile& whole = queue.next();
     u32 rows = whole.rows.tokens * whole.pack.value;
-    InvariantSplits<Config, TILE_ROWS> splits(gangs().stream_k, rows, whole.blocks, max(rows / 16, 2u), work.token_tiles,
+    InvariantSplits<Config, TILE_ROWS> splits(gangs().stream_k, rows, whole.blocks, max(rows / 16, clamp<u32>(whole.blocks / 4, 2, Config::INVARIANT_BLOCKS)), work.token_tiles,
                                               my_blocks(), at.cta - (overlap().earlier() << work.gang_bits));
     if (overlap().opens() && splits.end < splits.count) jobs(p)[at.cta] = splits.job(whole.rows, whole.pack);
     NO_UNROLL for (u32 split = splits.first; split < splits.end; ++split) {

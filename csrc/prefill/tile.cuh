@@ -15,6 +15,7 @@ struct alignas(16) Tile {
   int read_once;    // no other tile has these keys
   int partial_row;  // where in scratch the result goes; 0 for the output
   int earlier_row;  // if INVARIANT, where the result of the tile's earlier splits is; else 0
+  u32 first_state;  // if MASKED, that of its block 0
 
   // Keeps the blocks from `first` up to `end`, counted from the one with the first keys.
   INLINE void keep_blocks(int first, int end) {
@@ -31,9 +32,9 @@ INLINE int token_tiles(const Tiling& tiling, Range queries) {
   return tiling.tile_tokens.divide(queries.size() + tiling.tile_tokens.value - 1);
 }
 
-// Copies start at a multiple of COPY_KEYS wherever they could cross a page or must be aligned.
+// Copies start at a multiple of COPY_KEYS wherever they could cross a page or must be aligned, as a mask's blocks are.
 INLINE int first_key_to_copy(const Problem& p, int key) {
-  return GATHER || p.tensors.block_table ? key - u32(key) % COPY_KEYS : key;
+  return GATHER || MASKED || p.tensors.block_table ? key - u32(key) % COPY_KEYS : key;
 }
 
 // All of a tile, for the output. `tiles_after` counts along the sequence's tokens.
@@ -51,6 +52,8 @@ INLINE void describe_tile(const Problem& p, const PrefillSchedule& schedule, int
   tile.pack = tiling.pack, tile.tiling = choice, tile.kv_head = tiling.head_tiles.divide(head_set);
   tile.read_once = q_len <= tile_tokens && tiling.head_tiles.value == 1;
   tile.sequence = sequence, tile.partial_row = tile.earlier_row = 0;
+  if (MASKED)
+    tile.first_state = schedule.states.first_of(seq, head_set, token_tiles(tiling, sequence.queries) - 1 - tiles_after);
   if (first_key_is_dead<Config>(p, sequence, tile.rows)) ++tile.sequence.keys.live.first;
 
   Range reach = seen_by_any<Config>(sequence, queries);

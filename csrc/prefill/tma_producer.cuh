@@ -4,10 +4,12 @@
 #include "common/paging.cuh"
 #include "prefill/shared.cuh"
 
-constexpr int BLOCKS_TO_CLAIM_AHEAD = 2;  // covers the way from the counter to the next tile's queries
+constexpr int BLOCKS_TO_CLAIM_AHEAD =
+    2 + (MASKED || Config::KEY_RANGES);  // covers the way from the counter to the next tile's queries
 constexpr int RUNS = BLOCK_KEYS / COPY_KEYS;
-constexpr int BLOCKS_AT_ONCE = 32 / RUNS;  // are looked up, a run to a lane: a table read queues behind the copies
-constexpr int NOWHERE = -BLOCK_KEYS;       // a coordinate outside the tensor, from which zeros arrive
+constexpr int BLOCKS_AT_ONCE =
+    MASKED ? 1 : 32 / RUNS;           // are looked up, a run to a lane: a table read queues behind the copies
+constexpr int NOWHERE = -BLOCK_KEYS;  // a coordinate outside the tensor, from which zeros arrive
 
 // Of this lane's run, among the blocks from `first_key` down. If INTERLEAVED, `page` counts runs of 8 keys.
 INLINE Place place_of_run(const Problem& p, const Tile& tile, int first_key, int page_octets) {
@@ -28,7 +30,8 @@ struct TmaProducer {
   Place place;
 
   // Calls `load(tile)` for each block of each tile.
-  INLINE void for_each_block(const Problem& p, Shared& shared, auto load) {
+  INLINE void for_each_block(const PrefillParams& params, Shared& shared, auto load) {
+    const Problem& p = params.problem;
     for (u32 number = 0;; ++number) {
       const Tile& tile = shared.wait_for_tile(number);
       blocks_left = uniform(tile.blocks);
@@ -36,6 +39,7 @@ struct TmaProducer {
       first_key = uniform(tile.first_key), kv_head = uniform(tile.kv_head), first_lane = 0;
       policy = l2_policy(uniform(tile.read_once));
     NO_UNROLL for (; blocks_left; --blocks_left, ++use, first_key -= BLOCK_KEYS) {
+        if (MASKED && blocks_left < tile.blocks) first_key = next_seen_block(p, params.schedule, tile, first_key).first_key;
         if (first_lane == 0) place = place_of_run(p, tile, first_key, page_octets);
         load(tile);
         first_lane = first_lane + RUNS == BLOCKS_AT_ONCE * RUNS ? 0 : first_lane + RUNS;
@@ -63,7 +67,7 @@ struct TmaProducer {
 
 template <int PANELS, u32 SIZE> INLINE void load_keys(const PrefillParams& params, Shared& shared, Operand<PANELS> (&blocks)[SIZE], Ring<SIZE>& ring) {
   TmaProducer at{params.k, params.schedule.k_page_octets};
-  at.for_each_block(params.problem, shared, [&](const Tile& tile) {
+  at.for_each_block(params, shared, [&](const Tile& tile) {
     if (at.blocks_left == min(tile.blocks, BLOCKS_TO_CLAIM_AHEAD) && lane_id() == 0) shared.tile_wanted.arrive();
     at.copy(blocks[at.use % SIZE], ring.wait_until_free(at.use));
   });
@@ -75,11 +79,12 @@ template <int PANELS, u32 SIZE> INLINE void load_values(const PrefillParams& par
   static_assert(GATHER || SIZE % 2 == 0, "a stage must have one warp, or that could miss a phase");
   TmaProducer at{params.v, params.schedule.v_page_octets};
   u32 edges = 0;
-  at.for_each_block(params.problem, shared, [&](const Tile& tile) {
+  at.for_each_block(params, shared, [&](const Tile& tile) {
     if (at.use % 2 != turn) return;
     const Range& live = tile.sequence.keys.live;
     int live_end = min(live.end - at.first_key, BLOCK_KEYS);
-    int copied = params.problem.tensors.block_table ? ceil_div<u32>(live_end, COPY_KEYS) * COPY_KEYS : BLOCK_KEYS;
+    int in_tensor = min(params.problem.layout.capacity - tile.sequence.key_start - at.first_key, BLOCK_KEYS);
+    int copied = params.problem.tensors.block_table ? ceil_div<u32>(live_end, COPY_KEYS) * COPY_KEYS : in_tensor;
     Range before = {0, min(live.first - at.first_key, BLOCK_KEYS)}, after = {live_end, copied};
     bool edge = uniform(before.size() > 0 || after.size() > 0);
     Barrier& full = ring.wait_until_free(at.use);

@@ -34,7 +34,4 @@ INLINE void store_matrices(u32 row, const u32 (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(m[0]), "r"(m[1]),
                "r"(m[2]), "r"(m[3]) : "memory");
 }
-INLINE void store_matrices(u32 row, const u32 (&m)[2]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1,%2};" ::"r"(row), "r"(m[0]), "r"(m[1]) : "memory");
-}
 #endif

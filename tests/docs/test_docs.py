@@ -39,7 +39,9 @@ def call(q_len, dim=128, v_dim=None, dtype=torch.bfloat16, stored=None, page_siz
         options["draft_mask"] = torch.empty(2, q_len, 8, dtype=torch.bool)
     if options.pop("ranges", False):
         options["key_ranges"] = torch.empty(2, q_len, 2, dtype=torch.int32)
-    if "dropout_p" in options:
+    if "mask" in options:
+        options["attn_mask"] = options.pop("mask")(torch.empty(q_len, page_size, dtype=torch.bool))
+    if options.pop("prefill", False) or {"dropout_p", "attn_mask"} & options.keys():
         return prefill_problem(tensors["q"], tensors["k_cache"][:2], tensors["v_cache"][:2], **options)
     return paged_problem(**tensors, **options)
 
@@ -70,7 +72,21 @@ ROWS = {
         {"dim": 576, "latent": True, "page_size": 1, "stored": torch.float8_e4m3fn, **SCORE_OPTIONS},
     ],
     "MLA on a GPU other than Hopper": [{"dim": 576, "latent": True, "capability": (8, 0)}],
-    "any other head size": [{"dim": 32}, {"dim": 120}, {"dim": 576, "v_dim": 512}],
+    "any other head size up to 256, in `prefill` or as a multiple of 8": [
+        {"dim": 32},
+        {"dim": 120, "v_dim": 8},
+        {"dim": 100, "prefill": True},
+    ],
+    "those head sizes with an fp8, x-packed or odd-page cache, or off Hopper": [
+        {"dim": 32} | change
+        for change in (
+            {"stored": torch.float8_e5m2},
+            {"views": {"k_cache": x_packed(8)}},
+            {"page_size": 1},
+            {"capability": (8, 0)},
+        )
+    ],
+    "any other head size": [{"dim": 100}, {"dim": 264}, {"dim": 576, "v_dim": 512}],
     "windows, softcap, ALiBi, sinks, padding, positions": [
         SCORE_OPTIONS | dict.fromkeys(("seq_starts", "q_positions"), torch.zeros(2, dtype=torch.int32))
     ],
@@ -90,7 +106,21 @@ ROWS = {
         {"views": {"v_cache": TRANSPOSED}, "page_size": 12},
     ],
     "any strides of q or the index tensors": [{"views": dict.fromkeys(("q", "block_table", "seq_lens"), every_other)}],
-    "`prefill` with dropout": [{"dropout_p": 0.1}],
+    "`prefill` with dropout or `attn_mask`": [
+        {"dropout_p": 0.1},
+        {"mask": torch.Tensor.bool},
+        {"mask": torch.Tensor.float},
+    ],
+    "an `attn_mask` that is float64, or not contiguous along the keys": [
+        {"mask": torch.Tensor.double},
+        {"mask": every_other},
+        {"mask": lambda mask: mask[:, :1]},
+    ],
+    "dropout or `attn_mask` off Hopper; MLA with `key_ranges`": [
+        {"dropout_p": 0.1, "capability": (8, 0)},
+        {"mask": torch.Tensor.bool, "capability": (8, 0)},
+        {"dim": 576, "latent": True, "ranges": True},
+    ],
     "a GPU other than Hopper": [{"capability": (8, 0)}, {"capability": (12, 0)}],
 }
 

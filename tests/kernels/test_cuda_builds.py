@@ -38,6 +38,12 @@ ON_HOPPER = {
     "everything": paged_call(**EVERYTHING | DRAFT),
     "decode-e5m2": paged_call(ONE_QUERY, stored=E5M2, dim=80),
     "decode-older-layout": paged_call(ONE_QUERY, older_layout=True, dtype=torch.float16),
+    "40-bool-mask": prefill_call(dim=40, attn_mask=meta(4096, 4096, dtype=torch.bool)),
+    "64-odd-bias-dropout": prefill_call((4, 197), dim=64, attn_mask=meta(197, 197), dropout_p=0.1),
+    "128-ranges-float32-mask": prefill_call(
+        attn_mask=meta(4096, dtype=torch.float32), key_ranges=meta(4, 4096, 2, dtype=torch.int32)
+    ),
+    "decode-ranges": paged_call(ONE_QUERY, key_ranges=meta(4, 1, 2, dtype=torch.int64)),
     "mla": mla_call(),
     "mla-everything": mla_call(stored=E4M3, batch_invariant=True, softcap=30.0, **DRAFT),
 }

@@ -7,9 +7,11 @@ import torch
 
 pytest.importorskip("cuda.bindings", reason="CPU-only PyTorch comes without NVRTC")
 
-from support.plans import GPUS, mla_call, paged_call, prefill_call
+from support.plans import GPUS, meta, mla_call, paged_call, prefill_call
 
-from attn_ops._backends.cuda import HEAD_SIZES, compiler
+from attn_ops._backends.cuda import compiler
+from attn_ops._backends.cuda.kernels import classify
+from attn_ops._backends.cuda.kernels.decode import HEAD_SIZES
 from attn_ops._backends.cuda.plan import make_plan
 
 SPLIT, DECODE = ["prefill", "combine"], ["decode", "combine"]
@@ -80,3 +82,12 @@ def test_a_config_can_be_overridden(monkeypatch):
         monkeypatch.setenv("ATTN_OPS_CONFIG", misspelt)
         with pytest.raises(ValueError, match=f" are .*{offered}"):
             make_plan(paged_call(), GPUS["H100"])
+
+
+@pytest.mark.parametrize("dtype", classify.MASK_DTYPES)
+def test_a_mask_fits_at_every_head_size_and_takes_little_scratch(dtype):
+    mask = meta(4, 1, 4096, 4096, dtype=dtype)
+    for dim, v_dim in product((1, 64, 72, 128, 192, 256), repeat=2):
+        launches, scratch_bytes = make_plan(prefill_call(dim=dim, v_dim=v_dim, attn_mask=mask), GPUS["H100"])
+        assert [launch.config.name for launch in launches[-2:]] == ["classify", "prefill"]
+        assert launches[-1].shared_bytes <= GPUS["H100"].shared_bytes and scratch_bytes < mask.numel() / 1000

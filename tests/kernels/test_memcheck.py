@@ -25,16 +25,17 @@ PAGED = Case("paged", (0, 1, 70, 2, 9), (5, 300, 201, 0, 33), group=2, kv_heads=
 SPLIT = replace(PAGED, q_lens=(1, 1, 20), k_lens=(17, 2500, 2100))
 OPTIONS = {"window_left": 90, "sinks": torch.float32, "seq_starts": (0, 250, 7, 0, 40), "index_dtype": torch.int64}
 LATENT = replace(MLA, q_lens=(0, 1, 7, 2, 9), k_lens=(5, 900, 201, 0, 33), margins=(1, 2))
+MASKED = Case("prefill", (201,) * 2, (263,) * 2, "dense", group=3, causal=False, attn_mask="random")
 FOR_BOTH = {
     "paged": PAGED,
     "split_keys": SPLIT,
     "packed": replace(PAGED, op="prefill", margins=(3, 0)),
     "older_layout_in_fp8": replace(PAGED, k_layout="x_packed", v_layout="transposed", fp8=torch.float8_e4m3fn),
     "drafts_in_odd_pages": replace(PAGED, page_size=5, draft=9, head_sizes=(80, 80), **OPTIONS),
+    "key_ranges": replace(SPLIT, q_lens=(1, 2, 90), key_ranges="wild", index_dtype=torch.int64),
 }
 FOR_TRITON = {
     "split_chunks": replace(SPLIT, q_lens=(1, 70, 90)),
-    "key_ranges": replace(SPLIT, q_lens=(1, 2, 90), key_ranges="wild", index_dtype=torch.int64),
 }
 FOR_CUDA = {
     "many_tiles": replace(PAGED, q_lens=(9,) * 140, k_lens=(12,) * 140),
@@ -50,6 +51,11 @@ FOR_CUDA = {
     "fp8_by_tma": replace(PAGED, fp8=torch.float8_e4m3fn, head_sizes=(128, 128), **OPTIONS),
     "tiny_prompts": replace(PAGED, op="prefill", head_sizes=(128, 128), q_lens=(4,) * 300, k_lens=(4,) * 300),
     "few_rows": replace(SPLIT, q_form="dense", q_lens=(3, 3, 3), page_size=5, draft=3, fp8=torch.float8_e4m3fn),
+    "few_rows_in_ranges": replace(SPLIT, q_form="dense", q_lens=(3, 3, 3), key_ranges="wild"),
+    "odd_head_sizes": replace(SPLIT, op="prefill", head_sizes=(100, 33)),
+    "aligned_mask": replace(MASKED, k_lens=(272,) * 2),
+    "odd_mask": replace(MASKED, mask_dims="bqk", mask_layout="from_element_1", key_ranges="wild"),
+    "odd_bias_on_split_keys": replace(MASKED, q_lens=(3,) * 2, k_lens=(2501,) * 2, mask_dtype=torch.bfloat16),
     "mla": LATENT,
     "mla_pages_of_1": replace(LATENT, page_size=1, group=71, **OPTIONS),
     "mla_fp8": replace(LATENT, fp8=torch.float8_e4m3fn, k_scale="one", v_scale="one"),

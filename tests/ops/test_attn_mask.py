@@ -95,8 +95,6 @@ def test_every_way_to_broadcast(backend, device, dims):
 
 
 def test_with_dropout(backend, device):
-    if not TAKES[backend].dropout:
-        pytest.skip(f"{backend} has no dropout")
     Training(need_support(backend, additive(ROWS, KEYS, batch=1)), device, dropout_p=0.3).check(backend)
 
 

@@ -26,7 +26,7 @@ def explain(call):
     ("name", "changes"),
     [
         ("cuda", {"dtype": torch.float32}),
-        ("cuda", {"head_sizes": (40, 40)}),
+        ("cuda", {"head_sizes": (320, 320)}),
         ("cuda", {"k_layout": "every_other"}),
         ("triton", {"dtype": torch.float64}),
         ("triton", {"dtype": torch.float32, "head_sizes": (320, 320)}),

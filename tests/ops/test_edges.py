@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.backends import FP8_DTYPES, TAKES, skip_if_interpreted
+from support.backends import FP8_DTYPES, skip_if_interpreted
 from support.cases import Call, Case
 from support.probe import DIM, Probe, assert_reads
 
@@ -96,14 +96,25 @@ def test_head_counts(backend, device, heads, kv_heads):
     Call(Case("paged", (1, 5, 2), (40, 37, 2), group=heads // kv_heads, kv_heads=kv_heads), device).check(backend)
 
 
-@pytest.mark.parametrize("head_sizes", [(80, 80), (96, 96), (120, 120), (256, 256), (192, 128), (576, 512)], ids=str)
+@pytest.mark.parametrize(
+    "head_sizes", [(40, 8), (80, 80), (96, 96), (120, 120), (256, 256), (192, 128), (576, 512)], ids=str
+)
 def test_head_sizes(backend, device, head_sizes):
     call = Call(Case("paged", (1, 20), (40, 37), group=2, kv_heads=2, head_sizes=head_sizes), device)
-    if head_sizes in TAKES[backend].head_sizes:
+    if backend != "cuda" or head_sizes != (576, 512):  # where its values are no view of its keys
         call.check(backend)
     else:
         with pytest.raises(NotImplementedError, match="head size"):
             call.run(backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_sizes", [(1, 1), (7, 33), (40, 40), (72, 72), (100, 100), (72, 256), (250, 8)], ids=str)
+def test_prefill_on_cuda_takes_any_head_size(head_sizes):
+    whole = Case("prefill", (300, 300), (333, 333), "dense", group=2, head_sizes=head_sizes)
+    split = Case("prefill", (1, 70), (9000, 333), group=2, head_sizes=head_sizes, margins=(1, 2))
+    for case in (whole, split):
+        Call(case, "cuda").check("cuda")
 
 
 def test_empty_sequences_between_others(probes):

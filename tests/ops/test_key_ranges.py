@@ -12,8 +12,6 @@ from support.gradients import Training
 
 import attn_ops
 
-with_ranges = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
-
 LONG = 9000 if HAS_GPU else 500
 MIXED = Case("paged", (1, 20, 0, 3), (LONG, LONG, 5, 70), group=4, spare_pages=40, margins=(1, 2))
 FORWARD = {
@@ -30,13 +28,11 @@ BACKWARD = {
 }
 
 
-@with_ranges
 @pytest.mark.parametrize("name", FORWARD)
 def test_results_match_the_oracle(backend, device, name):
     Call(FORWARD[name], device).check(backend)
 
 
-@with_ranges
 @pytest.mark.parametrize("name", BACKWARD)
 def test_gradients_match_the_oracle(backend, device, name):
     Training(BACKWARD[name], device).check(backend)

@@ -28,10 +28,9 @@ class Takes(NamedTuple):
     cache_layouts: tuple[str, ...]  # besides x-packed keys and transposed values
     any_packing: bool  # if not, x is 16 bytes, and transposed values need a page size that is a multiple of 8
     largest_float32_head: int = 576
-    key_ranges: bool = True
-    dropout: bool = True
     mask_dtypes: tuple[torch.dtype, ...] = (torch.bool, *HALVES, torch.float32, torch.float64)
     any_mask_strides: bool = True  # if not, a mask's keys are contiguous
+    more_for_prefill: tuple[tuple[int, int], ...] = ()  # head sizes
 
     def takes_mask(self, case):
         contiguous = "k" in case.mask_dims and case.mask_layout not in ("every_other", "reversed")
@@ -46,10 +45,9 @@ TAKES = {
         TUNED_HEAD_SIZES,
         ALIGNED_LAYOUTS,
         False,
-        key_ranges=False,
-        dropout=False,
-        mask_dtypes=(),
+        mask_dtypes=(torch.bool, *HALVES, torch.float32),
         any_mask_strides=False,
+        more_for_prefill=((40, 40), (7, 33), (100, 100), (72, 256), (200, 8)),
     ),
 }
 

@@ -2,9 +2,7 @@
 
 from functools import cached_property
 
-import pytest
 import torch
-from conftest import needs_triton
 
 import attn_ops
 from support import oracle
@@ -12,8 +10,6 @@ from support.cases import Call, poisoned_allocations
 
 ULPS = 4
 SEED = -0x1234_5678_9ABC_DEF0  # both halves matter, and so does the sign
-
-with_dropout = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
 
 
 class Training(Call):

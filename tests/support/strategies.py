@@ -146,7 +146,7 @@ def _scores(choose, op, head_size, draft_allowed):
         "sinks": choose.option("sinks", [torch.float32, torch.bfloat16, torch.float16, torch.float64]),
         "batch_invariant": choose.option("batch_invariant", [True], False, odds=3),
     }
-    if TAKES[choose.backend].key_ranges and choose.option("key_ranges", [True], odds=3):
+    if choose.option("key_ranges", [True], odds=3):
         options["key_ranges"] = choose.one("range_kind", ["documents", "random", "wild"])
     if draft_allowed and op != "prefill" and (draft := choose.option("draft", [1, 5, 33, 64], odds=3)):
         return options | {"draft": draft}
@@ -156,7 +156,7 @@ def _scores(choose, op, head_size, draft_allowed):
 
 def _mask(choose):
     takes = TAKES[choose.backend]
-    if not takes.mask_dtypes or not choose.option("attn_mask", [True], odds=1):
+    if not choose.option("attn_mask", [True], odds=1):
         return {}
     dims = "".join(dim for dim in "bhq" if choose.one("varies", [True, False]))
     layouts = ["contiguous", "contiguous", "head_major", "wide_rows", "from_element_1", "odd_rows"]
@@ -216,7 +216,8 @@ def _bounds(choose, op, q_lens, k_lens, draft):
 def cases(draw, backend, variant, *, draft=True, fp8=True):
     """Any call that the backend takes."""
     choose, op = Chooser(draw, backend, variant), op_of(variant)
-    head_sizes = TAKES[backend].head_sizes[variant % len(TAKES[backend].head_sizes)]
+    sizes = TAKES[backend].head_sizes + TAKES[backend].more_for_prefill * (op == "prefill")
+    head_sizes = sizes[variant % len(sizes)]
     forms = {
         "prefill": ["packed", "dense"],
         "decode": ["single", "dense"],

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.accuracy import assert_same_bits
 from support.backends import capture
-from support.gradients import SEED, with_dropout
+from support.gradients import SEED
 from support.traced_calls import assert_same, fresh_compiler, make_call  # noqa: F401
 from torch.utils.checkpoint import checkpoint
 
@@ -31,7 +31,6 @@ def from_seed(seed, function, *args):
     return function(*args)
 
 
-@with_dropout
 def test_the_kernels_apply_exactly_the_mask(backend, device):
     """Equal scores and one-hot values put each weight in an element of out."""
     lens, seed = (70, 0, 9), torch.tensor([SEED], device=device)

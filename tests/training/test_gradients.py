@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.accuracy import assert_same_bits
 from support.backends import TAKES, capture, dtypes_of, on_gpu_kernels, skip_if_interpreted
 from support.cases import Case, poisoned_allocations
-from support.gradients import Training, with_dropout
+from support.gradients import Training
 from support.strategies import cases, examples, variants
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -54,7 +54,7 @@ EDGES = {
 def test_gradients_match_the_oracle(backend, device, variant, data):
     case = data.draw(cases(backend, variant))
     # Dropout causes a build, so the variant settles it.
-    dropout_p = data.draw(st.sampled_from([0.1, 0.5, 0.9])) if variant % 2 and TAKES[backend].dropout else 0.0
+    dropout_p = data.draw(st.sampled_from([0.1, 0.5, 0.9])) if variant % 2 else 0.0
     Training(case, device, dropout_p, through_lse=data.draw(st.booleans())).check(backend)
 
 
@@ -63,7 +63,6 @@ def test_edges(backend, device, name):
     Training(EDGES[name], device).check(backend)
 
 
-@with_dropout
 def test_rounding_does_not_add_up_over_rows_that_all_weigh_one_key(backend, device):
     """The gradients of q and k are 0 here. Dropout's gain makes `out` inexact."""
     call = Training(Case("prefill", (9,), (1,), "dense", group=71, causal=False), device, 0.3, through_lse=False)
@@ -71,7 +70,6 @@ def test_rounding_does_not_add_up_over_rows_that_all_weigh_one_key(backend, devi
     assert grad_q.abs().max() < 1e-4 and grad_k.abs().max() < 1e-3
 
 
-@with_dropout
 def test_every_option_at_once_in_awkward_layouts(backend, device):
     scores = {"softcap": 1.5, "alibi": "batch", "sinks": torch.float64, "scale": 0.5}
     layouts = {"q_layout": "odd_rows", "k_layout": "from_element_1", "v_layout": "every_other"}

@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from support.gradients import with_dropout
 from support.traced_calls import assert_same, fresh_compiler  # noqa: F401
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -44,7 +43,6 @@ def assert_dv_has_the_mask_of_out(device, backend, wrap):
     assert torch.equal(v.grad[0, :, 0, 0], out[0, :, 0].sum(0))
 
 
-@with_dropout
 @pytest.mark.parametrize("saved", SAVED)
 def test_the_backward_pass_has_the_forward_mask(device, backend, saved):
     assert_dv_has_the_mask_of_out(device, backend, partial(selective, saved=saved, preserve_rng_state=False))

@@ -10,8 +10,6 @@ from attn_ops._backends.gpu import gpu_of
 from attn_ops._backends.support import Support
 from attn_ops._problem import Call, Merge, Problem
 
-HEAD_SIZES = {(192, 128), *((dim, dim) for dim in range(64, 257, 16))}
-
 
 def _too_old(call: Call) -> str | None:
     major, minor = gpu_of(call.lead.device.index).capability
@@ -23,8 +21,8 @@ def _decline(p: Problem) -> str | None:
         return reason
     if p.q.dtype not in (torch.float16, torch.bfloat16):
         return f"it takes float16 and bfloat16, and q is {p.q.dtype}"
-    if (p.dim, p.v_dim) not in (*HEAD_SIZES, mla.HEAD_SIZES):
-        return f"it takes head sizes of 64 to 256 in steps of 16, 192/128 or 576/512, and D/Dv is {p.dim}/{p.v_dim}"
+    if max(p.dim, p.v_dim) > 256 and (p.dim, p.v_dim) != mla.HEAD_SIZES:
+        return f"it takes head sizes up to 256, or 576/512, and D/Dv is {p.dim}/{p.v_dim}"
     if not (has_short_strides(p.k) and has_short_strides(p.v)):
         return "it needs less than 4 GiB from one key to the next"
     if p.op != "prefill" and p.k.numel():

@@ -3,11 +3,10 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from attn_ops._backends.cuda import driver
-from attn_ops._backends.cuda.layouts import has_aligned_rows
+from attn_ops._backends.cuda.layouts import has_aligned_rows, new_aligned_rows
 from attn_ops._backends.cuda.loader import starter
 from attn_ops._backends.cuda.plan import make_plan
 from attn_ops._backends.cuda.problem import describe_layout, exact_layout, tensor_packer
@@ -52,14 +51,18 @@ def _prepare_aligned(outline: Problem) -> Fit:
 def _unreadable(p: Problem) -> list[str]:
     """The tensors that the kernels reach through a copy. A cache is never among them."""
     names = ("q", "k", "v", "out") if p.op == "prefill" else ("q", "out")
-    misaligned = [name for name in names if (t := getattr(p, name)) is not None and not has_aligned_rows(t)]
-    return misaligned + ["sinks"] * (p.sinks is not None and p.sinks.element_size() == 1)
+    misaligned = {name for name in names if (t := getattr(p, name)) is not None and not has_aligned_rows(t)}
+    if p.v_dim % 8:  # the kernels write whole chunks of 16 bytes
+        misaligned.add("out")
+    return [*misaligned] + ["sinks"] * (p.sinks is not None and p.sinks.element_size() == 1)
 
 
 def _with_copies(p: Problem, names: list[str]) -> Problem:
     def copy(name: str) -> Tensor:
-        dtype = torch.float32 if name == "sinks" else p.q.dtype
-        return getattr(p, name).to(dtype, memory_format=torch.contiguous_format, copy=True)
+        if name == "out":
+            return new_aligned_rows(p.q, p.out_shape)
+        t = getattr(p, name)
+        return t.float() if name == "sinks" else new_aligned_rows(t, t.shape).copy_(t)
 
     copies: dict[str, Any] = {name: copy(name) for name in names}
     return p.replace(**copies)

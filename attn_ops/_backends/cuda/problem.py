@@ -53,7 +53,7 @@ Layout = struct(
     (Divisor, "page_size"),
     (c_int32, "has_bounds batch max_q_len capacity pages kv_heads group_size draft_width sinks_dtype"),
     (RowStrides, "key_ranges attn_mask"),
-    (c_int32, "wide_key_ranges"),
+    (c_int32, "wide_key_ranges additive_mask"),
     (c_uint32, "dropout_threshold"),
     (c_float, "dropout_scale"),
 )
@@ -134,6 +134,7 @@ def describe_layout(p: Problem) -> Any:
         layout.wide_key_ranges = ranges.dtype == torch.int64
     if p.attn_mask is not None:
         mask = p.broadcast_mask
+        layout.additive_mask = mask.dtype != torch.bool
         layout.attn_mask = RowStrides(*(mask.stride(d) * mask.element_size() * (mask.shape[d] > 1) for d in (0, 2, 1)))
     if p.dropout_p:
         layout.dropout_threshold, layout.dropout_scale = threshold(p.dropout_p), 1 / (1 - p.dropout_p)

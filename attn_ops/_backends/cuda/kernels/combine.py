@@ -28,8 +28,13 @@ class CombineConfig(KernelConfig):
     lane_bits: int = 5  # log 2 of the most lanes that share them
 
 
+def stored_columns(v_dim: int) -> int:
+    """Kernels write whole chunks of 16 bytes, so at other head sizes the output's rows are padded."""
+    return 8 * ceil_div(v_dim, 8)
+
+
 def partial_row_bytes(v_dim: int) -> int:
-    return 4 * v_dim + 32
+    return 4 * stored_columns(v_dim) + 32
 
 
 def first_row(p: Problem, jobs: int) -> int:
@@ -39,7 +44,7 @@ def first_row(p: Problem, jobs: int) -> int:
 
 def launch(p: Problem, jobs: int, weight_shift: int, tall: bool = False, ctas_each: int = 1) -> KernelLaunch:
     """`tall` tiles have too many rows to read with few threads, a few bytes at a time."""
-    config = CombineConfig(element=p.q.dtype, v_dim=p.v_dim)
+    config = CombineConfig(element=p.q.dtype, v_dim=stored_columns(p.v_dim))
     config = overridden("combine", replace(config, threads=512, quads=2, lane_bits=2) if tall else config)
     schedule = CombineSchedule(2.0**-weight_shift, tall and p.batch_invariant)
     return KernelLaunch(config, (jobs, ctas_each), config.threads, tail=bytes(schedule))

@@ -15,7 +15,16 @@ from attn_ops._backends.experiments import overridden
 from attn_ops._backends.gpu import Gpu, ceil_div
 from attn_ops._problem import Problem
 
-FEATURES = {"sinks", "batch_invariant", "dropout_seed", *score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
+FEATURES = {
+    "sinks",
+    "batch_invariant",
+    "dropout_seed",
+    "key_ranges",
+    *score_mod.FEATURES,
+    *MASK_FEATURES,
+    *FP8_FEATURES,
+}
+HEAD_SIZES = {(192, 128), *((dim, dim) for dim in range(64, 257, 16))}
 
 STATIC_BYTES = 11 << 10  # of shared memory, beside the stages
 INVARIANT_SPLIT_KEYS = 256  # the least, as in csrc/decode/schedule.cuh
@@ -41,6 +50,7 @@ class DecodeConfig(KernelConfig, score_mod.ScoreModFlags):
     v_transposed: bool
     whole_blocks: bool  # no 16 keys straddle pages
     draft: bool
+    key_ranges: bool
     invariant: bool
     weight_shift: int
     rows: int
@@ -57,8 +67,10 @@ class DecodeConfig(KernelConfig, score_mod.ScoreModFlags):
         return self.team_warps * self.teams * self.stages * (k_bytes + v_bytes)
 
 
-def decline(p: Problem, gpu: Gpu) -> None:
-    """It has no limits beyond the backend's."""
+def decline(p: Problem, gpu: Gpu) -> str | None:
+    if (p.dim, p.v_dim) in HEAD_SIZES:
+        return None
+    return f"its decode kernel takes head sizes of 64 to 256 in steps of 16, or 192/128, and D/Dv is {p.dim}/{p.v_dim}"
 
 
 def most_rows(p: Problem) -> int:
@@ -85,6 +97,7 @@ def make_config(p: Problem, gpu: Gpu) -> DecodeConfig:
         v_transposed=value_layout(p.v) == "transposed",
         whole_blocks=p.block_table is None or p.page_size % 16 == 0,
         draft=p.draft_mask is not None,
+        key_ranges=p.key_ranges is not None,
         invariant=p.batch_invariant,
         weight_shift=11 if fp8 or p.q.dtype == torch.float16 else -4,
         rows=8 if p.max_q_len * p.group <= 8 else most_rows(p),

@@ -12,8 +12,9 @@ import torch
 
 from attn_ops._backends.cuda import score_mod
 from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch, Plan
-from attn_ops._backends.cuda.kernels import combine
-from attn_ops._backends.cuda.layouts import key_layout, value_layout
+from attn_ops._backends.cuda.kernels import classify, combine
+from attn_ops._backends.cuda.kernels.decode import HEAD_SIZES
+from attn_ops._backends.cuda.layouts import has_aligned_rows, key_layout, value_layout
 from attn_ops._backends.cuda.problem import FP8_FEATURES, MASK_FEATURES, sequences_of
 from attn_ops._backends.cuda.structs import Divisor, StreamK, divisor, stream_k, struct
 from attn_ops._backends.cuda.tensor_maps import key_map, page_octets, query_map
@@ -21,7 +22,8 @@ from attn_ops._backends.experiments import overridden
 from attn_ops._backends.gpu import Gpu, ceil_div
 from attn_ops._problem import Problem
 
-FEATURES = {"sinks", "batch_invariant", "dropout_seed", *score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
+FEATURES = {"sinks", "batch_invariant", "dropout_p", "dropout_seed", "key_ranges", "attn_mask"}
+FEATURES |= {*score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
 
 SURVEY_THREADS = 320  # as in csrc/prefill/shared.cuh
 KEYS_WORTH_SPLITTING = 2048
@@ -38,6 +40,7 @@ PrefillSchedule = struct(
     (Gangs * 2, "gangs"),
     (c_int32, "gang_choices"),
     (Costs, "costs"),
+    (classify.BlockStates, "states"),
 )
 
 
@@ -52,16 +55,22 @@ class PrefillConfig(KernelConfig, score_mod.ScoreModFlags):
     element: torch.dtype
     stored: torch.dtype
     fp8: bool
-    dim: int
+    dim: int  # rounded up to 16, as v_dim is to 8; TMA fills the rest with zeros
     v_dim: int
     k_packed: bool
     v_transposed: bool
     draft: bool
+    key_ranges: bool
+    dropout: bool
+    masked: bool = False  # by attn_mask
+    mask: torch.dtype = torch.bool
+    mask_aligned: bool = False  # its rows begin at multiples of 16 bytes
     weight_shift: int
     gather: bool  # keys come by cp.async, and not by TMA
     whole_tiles: bool  # it also has the orders that split no tile
     invariant: bool  # splits follow from a sequence alone
     invariant_splits: int = 32  # the most that a sequence has, for each set of heads
+    invariant_blocks: int = 8  # the least in a split of a long sequence
     invariant_rows: int = 0  # the most that a tile's later splits have between them
     block_keys: int = 128
     copy_keys: int = 8  # keys in one copy: no more than a page
@@ -85,7 +94,9 @@ class PrefillConfig(KernelConfig, score_mod.ScoreModFlags):
         k_panels, v_panels = ceil_div(self.dim, 64), ceil_div(self.v_dim, 64)
         blocks = self.stages + self.fp8  # the two stages of fp8 as it lands take the room of one
         rows = blocks * self.block_keys * (k_panels + v_panels) + self.q_stages * self.tile_rows * k_panels
-        return 128 * rows + 2048 * self.warpgroups + 2048  # operands, the warps' staging, the queue and barriers
+        mask_bytes = self.masked * self.tile_rows * (self.block_keys * self.mask.itemsize + 24)
+        # With the warps' staging, the queue and barriers.
+        return 128 * rows + 1024 * ceil_div(mask_bytes, 1024) + 2048 * self.warpgroups + 2048
 
 
 @dataclass(frozen=True)
@@ -105,19 +116,29 @@ class BlockCosts:
 
 
 def decline(p: Problem, gpu: Gpu) -> str | None:
-    return None if gpu.capability == (9, 0) else "its kernel for many queries needs a Hopper GPU"
+    if gpu.capability != (9, 0):
+        return "its kernel for many queries needs a Hopper GPU"
+    if (p.dim, p.v_dim) not in HEAD_SIZES and (_gathers(p) or p.stored_dtype != p.q.dtype):
+        return f"at D/Dv of {p.dim}/{p.v_dim} it takes only 16-bit caches of rows, in pages of a multiple of 8"
+    return classify.decline(p)
+
+
+def _has_tiny_prompts(p: Problem) -> bool:
+    """Then TMA would bring a whole block for a few keys."""
+    many = p.op == "prefill" and p.packed and p.batch > 256 and not p.batch_invariant
+    return many and p.capacity < SHORT_SEQUENCE_KEYS * p.batch and (p.dim, p.v_dim) in HEAD_SIZES
 
 
 def _gathers(p: Problem) -> bool:
-    if p.op == "prefill":  # its keys are copied if they are not rows. TMA would bring a whole block for a few keys.
-        return p.packed and not p.batch_invariant and p.batch > 256 and p.capacity < SHORT_SEQUENCE_KEYS * p.batch
+    if p.op == "prefill":  # its keys are copied if they are not rows
+        return _has_tiny_prompts(p)
     in_runs = key_layout(p.k) == value_layout(p.v) == "rows" and (p.block_table is None or p.page_size % 8 == 0)
     return not in_runs or (p.stored_dtype != p.q.dtype and not 64 < p.dim <= 128)  # the widener takes two panels
 
 
 def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
     """The fastest on an H100. Where the softmax takes longer than the products, a third warpgroup fills the gaps."""
-    if gather and p.op == "prefill" and p.dim > 64:  # its sequences are tiny
+    if _has_tiny_prompts(p) and p.dim > 64:
         return {"block_keys": 48}
     if gather:
         if p.dim == 64:
@@ -125,9 +146,9 @@ def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
         return {"block_keys": 96 if p.dim <= 128 else 48, "consumer_registers": 216}
     if p.stored_dtype != p.q.dtype:
         return {"block_keys": 96, "consumer_registers": 208}
-    if p.dim == 64:
+    if max(p.dim, p.v_dim) <= 64 and not (p.dropout_p and p.attn_mask is not None):  # those take too many registers
         return {"warpgroups": 3, "consumer_registers": 160}
-    if p.dim <= 128 and p.softcap:
+    if 64 < p.dim <= 128 and 64 < p.v_dim <= 128 and p.softcap:
         return {"warpgroups": 3, "block_keys": 64, "consumer_registers": 152}
     return {"block_keys": 128 if p.v_dim <= 128 else 96 if p.v_dim <= 192 else 64}
 
@@ -138,8 +159,10 @@ def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
         element=p.q.dtype,
         stored=p.stored_dtype,
         fp8=fp8,
-        dim=p.dim,
-        v_dim=p.v_dim,
+        dim=16 * ceil_div(p.dim, 16),
+        v_dim=combine.stored_columns(p.v_dim),
+        key_ranges=p.key_ranges is not None,
+        dropout=bool(p.dropout_p),
         k_packed=key_layout(p.k) == "x-packed",
         v_transposed=value_layout(p.v) == "transposed",
         draft=p.draft_mask is not None,
@@ -149,20 +172,28 @@ def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
         q_in_registers=fp8 and 64 < p.dim <= 128,
         invariant=p.batch_invariant and cached,
         **_tile_shape(p, gather),
-        **score_mod.flags(p, may_fold=True),
+        **score_mod.flags(p, may_fold=True, may_offset=p.attn_mask is None or p.attn_mask.dtype == torch.bool),
     )
+    if p.attn_mask is not None:
+        config = replace(config, masked=True, mask=p.attn_mask.dtype, mask_aligned=has_aligned_rows(p.broadcast_mask))
     if config.invariant:
         room = combine.MOST_SCRATCH_BYTES // (gpu.sms * combine.partial_row_bytes(p.v_dim))
         config = replace(config, invariant_rows=room - config.tile_rows)
+    depths = ((4, 2), (3, 2), (3, 1), (2, 2), (2, 1)) if gather and not fp8 else ((4, 2), (2, 2), (2, 1))
+    sizes = (
+        replace(config, block_keys=keys, stages=stages, q_stages=q_stages)
+        for keys in (128, 96, 64, 48)
+        if keys <= config.block_keys
+        for stages, q_stages in depths
+    )
+    config = next(size for size in sizes if size.shared_bytes <= gpu.shared_bytes)
     if not gather and p.block_table is None:
         config = replace(config, copy_keys=config.block_keys)
     elif not gather:
         several_whole_panels = not fp8 and p.dim > 64 and p.dim % 64 == p.v_dim % 64 == 0
         interleaved = several_whole_panels and all(map(page_octets, (p.k, p.v)))
         config = replace(config, copy_keys=gcd(config.block_keys, p.page_size), interleaved=interleaved)
-    depths = ((4, 2), (3, 2), (3, 1), (2, 2), (2, 1)) if gather and not fp8 else ((4, 2), (2, 2), (2, 1))
-    sizes = (replace(config, stages=stages, q_stages=q_stages) for stages, q_stages in depths)
-    return overridden("prefill", next(size for size in sizes if size.shared_bytes <= gpu.shared_bytes))
+    return overridden("prefill", config)
 
 
 def _packs(p: Problem, tile_rows: int) -> tuple[int, int, int]:
@@ -182,6 +213,7 @@ def _order(p: Problem, gpu: Gpu, config: PrefillConfig, fewest_tiles: int, most_
     if p.op == "prefill":
         alike = not p.packed or (p.capacity <= p.tokens and most_tiles <= 3 * fewest_tiles)
         whole = p.batch_invariant or p.capacity < KEYS_WORTH_SPLITTING or (alike and fewest_tiles >= 3 * gpu.sms)
+        whole |= (config.masked or config.key_ranges) and alike and fewest_tiles >= gpu.sms  # costs would be guesses
     else:  # one request's chunk, whose tiles fill their rounds
         whole = p.batch == 1 and -fewest_tiles % gpu.sms <= fewest_tiles // 25
     if not (config.whole_tiles and whole):
@@ -213,7 +245,7 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     config = make_config(p, gpu)
     *packs, short_q_len = _packs(p, config.tile_rows)
     tilings = [(pack, config.tile_rows // pack, p.group // pack, p.heads // pack) for pack in packs]
-    _, tile_tokens, _, head_sets = tilings[p.max_q_len > short_q_len]
+    pack, tile_tokens, _, head_sets = tilings[p.max_q_len > short_q_len]
     fewest_tiles = ceil_div(p.max_q_len, tile_tokens) * head_sets * (1 if p.packed else p.batch)
     partial_tiles = p.packed * (min(p.batch, p.tokens) - 1) * head_sets  # each sequence may end in one
     most_tiles = fewest_tiles + partial_tiles
@@ -226,26 +258,33 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
         keys_in_l2=gpu.l2_bytes // 3 // (p.stored_dtype.itemsize * (p.dim + p.v_dim)),
         order=order,
         may_be_padded=order != Order.STREAM_K and p.packed and p.op != "prefill",
-        stagger=STAGGER_CLOCKS * (most_tiles <= gpu.sms),
+        stagger=STAGGER_CLOCKS * (most_tiles <= gpu.sms and not (config.masked or config.key_ranges)),
     )
     q_maps = [partial(query_map, heads=pack, tokens=tokens) for pack, tokens, _, _ in tilings]
     keys_map = partial(key_map, keys=config.copy_keys, interleaved=config.interleaved)
     k_maps = [None if config.gather else partial(keys_map, tensor=name) for name in "kv"]
     maps = (q_maps[0] if short_q_len else None, q_maps[1], *k_maps)
 
-    def attend(ctas: int) -> KernelLaunch:
-        return KernelLaunch(config, (ctas, 1), config.threads, config.shared_bytes, bytes(schedule), maps)
+    def finished(ctas: int, scratch_bytes: int, *after: KernelLaunch) -> Plan:
+        before = [KernelLaunch(config, (1, 1), 1, entry="clear_counter")] * (order == Order.COUNTER)
+        if config.masked:  # tiles lie as `describe_tile` has them
+            first_token = -(-p.max_q_len % tile_tokens) * (tile_tokens.bit_count() > 1)
+            launch, schedule.states, scratch_bytes = classify.plan(
+                p, scratch_bytes, tile_tokens, pack, config.block_keys, first_token
+            )
+            before.append(launch)
+        attend = KernelLaunch(config, (ctas, 1), config.threads, config.shared_bytes, bytes(schedule), maps)
+        return Plan([*before, attend, *after], scratch_bytes)
 
-    clear = [KernelLaunch(config, (1, 1), 1, entry="clear_counter")] * (order == Order.COUNTER)
     if order != Order.STREAM_K and not schedule.may_be_padded:
-        return Plan([*clear, attend(min(gpu.sms, most_tiles))], combine.JOB_BYTES * len(clear))
+        return finished(min(gpu.sms, most_tiles), combine.JOB_BYTES * (order == Order.COUNTER))
 
     rows = min(config.tile_rows, p.max_q_len * p.group)
     later_rows = min(config.invariant_rows, (config.invariant_splits - 1) * rows)
     partial_rows, partials = (config.tile_rows + later_rows, 1) if config.invariant else (rows, 2)
     first_row = combine.first_row(p, gpu.sms)
     # A gang as wide as this never has an idle member. A wider one may pay where a lone KV head's keys overflow L2.
-    widths = [1 if config.gather and p.op == "prefill" else gcd(p.kv_heads, 4)]  # a tiny sequence is read by one CTA
+    widths = [1 if _has_tiny_prompts(p) else gcd(p.kv_heads, 4)]  # a tiny sequence is read by one CTA
     widths += [4] * (p.kv_heads % 2 and p.capacity > schedule.keys_in_l2 and p.max_q_len * p.group > config.tile_rows)
     for choice, width in enumerate(widths):
         line = stream_k(sequences_of(p), SURVEY_THREADS, gpu.sms // width, first_row, partial_rows)
@@ -253,4 +292,4 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     schedule.gang_choices, schedule.costs = len(widths), _costs(config)
     finish = combine.launch(p, gpu.sms, config.weight_shift, tall=True, ctas_each=2 if rows > 32 else 1)
     scratch_rows = first_row + partials * gpu.sms * partial_rows
-    return Plan([*clear, attend(gpu.sms), finish], scratch_rows * combine.partial_row_bytes(p.v_dim))
+    return finished(gpu.sms, scratch_rows * combine.partial_row_bytes(p.v_dim), finish)
