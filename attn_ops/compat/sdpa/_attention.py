@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import attn_ops
 from attn_ops.compat.sdpa._accept import accepted_shape
 
 pytorch_sdpa = torch.nn.functional.scaled_dot_product_attention
-_PREFILL = torch.ops.attn.prefill.default
 
 
 def _heads_join_batch(t: Tensor, batch: int, heads: int) -> bool:
@@ -19,7 +19,7 @@ def _heads_join_batch(t: Tensor, batch: int, heads: int) -> bool:
 def _token_major(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
     if mask is not None:
         options["attn_mask"] = mask
-    return _PREFILL(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
+    return attn_ops.prefill(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
 
 
 def _head_major(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
@@ -32,7 +32,7 @@ def _head_major(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: d
     if mask is not None:
         options["attn_mask"] = mask if is_shared else mask.view(batch * heads, 1, *mask.shape[-2:])
     q, k, v = (t.view(batch * heads, t.shape[2], 1, t.shape[3]) for t in (q, k, v))
-    return _PREFILL(q, k, v, **options).view(batch, heads, q.shape[1], v.shape[3])
+    return attn_ops.prefill(q, k, v, **options).view(batch, heads, q.shape[1], v.shape[3])
 
 
 def _four_dimensional(t: Tensor, outer: tuple[int, ...], heads: int) -> Tensor:

@@ -18,7 +18,6 @@ Shape = tuple[int, int, int, int]  # [B, 1, Sq, Sk]
 _DENSE_ONLY = ("seq_ends", "q_positions", "key_ranges", "attn_mask")
 _UNUSUAL = frozenset((*REFUSED, "output_attentions", "cu_seq_lens_q", "indices", "block_indices", "position_bias"))
 _NOT_CAUSAL = ("BridgeTowerSelfAttention",)  # its `is_causal` is wrong, which eager attention never reads
-_PREFILL = torch.ops.attn.prefill.default
 
 
 def _band_without_mask(module: Any, query: Tensor, shape: Shape, arguments: dict[str, Any]) -> Band:
@@ -156,4 +155,4 @@ def attend(
             return _attend(module, query, key, value, band, arguments), None
         band.step = layer, band.options(query.device) | score_options(arguments | {"s_aux": None})
     options = band.step[1] if (sinks := get("s_aux")) is None else band.step[1] | {"sinks": sinks}
-    return _PREFILL(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **options), None
+    return attn_ops.prefill(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **options), None
