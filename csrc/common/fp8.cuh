@@ -9,17 +9,26 @@ INLINE float v_scale_of(const Problem& p, int kv_head) {
   return p.tensors.v_scale ? p.tensors.v_scale[kv_head * p.layout.v_scale_stride] : 1;
 }
 
-// Scales a query row by a power of two, to a maximum near 2^14. All its elements that can matter are then exact in
-// float16. Four adjacent lanes hold the row.
+// The power of two that takes a row's largest magnitude to about 2^14, and its inverse. All the row's elements that can
+// matter are then within float16's range.
+struct Float16Scale {
+  float up, down;
+
+  INLINE explicit Float16Scale(float largest) {
+    int exponent = clamp(__float_as_int(largest) >> 23, 32, 254) - 127 - 14;
+    up = __int_as_float((127 - exponent) << 23), down = __int_as_float((127 + exponent) << 23);
+  }
+};
+
+// Takes a query row to float16, exactly. Four adjacent lanes hold the row.
 template <Dtype TYPE> struct QueryScale {
   u32 largest = 0;  // a pair of magnitudes
   float up, down;
 
   INLINE void measure(u32 pair) { largest = larger_magnitudes<TYPE>(largest, pair); }
   INLINE void choose() {
-    float most = max_over_lanes<1, 4>(fmaxf(fabsf(widen<TYPE>(largest)), fabsf(widen<TYPE>(largest >> 16))));
-    int exponent = clamp(__float_as_int(most) >> 23, 32, 254) - 127 - 14;
-    up = __int_as_float((127 - exponent) << 23), down = __int_as_float((127 + exponent) << 23);
+    Float16Scale scale(max_over_lanes<1, 4>(fmaxf(fabsf(widen<TYPE>(largest)), fabsf(widen<TYPE>(largest >> 16)))));
+    up = scale.up, down = scale.down;
   }
   INLINE u32 to_float16(u32 pair) const {
     return pack_pair<Dtype::float16>(widen<TYPE>(pair) * up, widen<TYPE>(pair >> 16) * up);

@@ -11,6 +11,7 @@ struct OutputWarps {
   const int warp;
 
   Output o = {};
+  bool is_zero = true;
 
   INLINE void wait_until_scored(u32 use) { shared.scored[use % STAGES].wait(use / STAGES); }
 
@@ -18,7 +19,7 @@ struct OutputWarps {
     wait_until_scored(use);
     float rescale[2];
     UNROLL for (int r = 0; r < 2; ++r) rescale[r] = shared.rescales[use % STAGES][index_of_row(r)].value();
-    if (__any_sync(ALL_LANES, rescale[0] != 1 | rescale[1] != 1)) {
+    if (!is_zero && __any_sync(ALL_LANES, rescale[0] != 1 | rescale[1] != 1)) {
       UNROLL for (int i = 0; i < HALF_COLUMNS / 2; ++i) o[i] *= rescale[row_of(i)];
     }
     auto stage = SharedMatrix(shared.stages, PANEL_BYTES, OCTET_BYTES) + use % STAGES * sizeof(Stage);
@@ -53,8 +54,9 @@ struct OutputWarps {
         continue;
       }
       add_block(use, producer);
-      if (--blocks_left) continue;
-      TileStore{params, shared.tile(tile_number++), warp}.run(o, shared.maxima_and_sums(), producer.octet(use));
+      is_zero = !--blocks_left;
+      if (blocks_left) continue;
+      TileStore{params, shared.tile(tile_number++), warp}.run(o, shared.endings(), producer.octet(use));
       UNROLL for (float& x : o) x = 0;
     }
   }

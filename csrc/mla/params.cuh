@@ -12,7 +12,9 @@ constexpr int DIM = 576, V_DIM = Config::V_DIM, TILE_ROWS = 64, BLOCK_KEYS = 64,
 struct MlaCosts {
   int tile;       // of opening and storing one
   int margin;     // a shorter split would save less than it costs
-  int alignment;  // how much longer a range may be, if fewer tiles are then split
+  int alignment;  // how much longer a range may be, if no tile is then split
+  int slack;      // and how much longer a fixed part may be, if tiles are split anyway
+  int unsplit;    // the longest sequence that one fixed part takes whole
   int min_range;
 };
 
@@ -22,7 +24,11 @@ struct MlaSchedule {
   Divisor tile_tokens;  // TILE_ROWS / pack
   Divisor head_tiles;   // tiles across the heads
   Divisor gang;         // CTAs that take adjacent tiles over the same stretch of the line, and so share keys in L2
+  Divisor batch;
+  Divisor units, parts;  // with fixed parts, of each sequence and of each unit
+  int may_fix;           // whether there are enough gangs for that
   MlaCosts costs;
-  int page_octets;  // the page stride in runs of 8 keys, if TMA
-  int read_once;    // keys leave L2 first, as no other load will want them
+  int early_runs, run_keys;  // that each of a few warps prefetches as the call starts, and the keys in each
+  int page_octets;           // the page stride in runs of 8 keys, if TMA
+  int read_once;             // keys leave L2 first, as only this gang wants them, and at once
 };

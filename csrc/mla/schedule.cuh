@@ -38,8 +38,15 @@ struct MlaWork {
   INLINE i64 total() const { return i64(units) * unit_cost + idle_cost; }
 };
 
+// For dense q and no bounds. Told so, the compiler leaves out most of the instructions, which the whole call waits for.
+INLINE Sequence read_plain_sequence(Problem p, int seq) {
+  p.tensors.cu_seqlens_q = p.tensors.cu_seqlens_k = nullptr, p.layout.cu_seqlens_q = {}, p.layout.has_bounds = false;
+  return read_sequence(p, seq);
+}
+
 INLINE MlaWork read_work(const Problem& p, const MlaSchedule& schedule, int seq) {
-  Sequence sequence = read_sequence(p, seq);
+  bool plain = !p.tensors.cu_seqlens_q && !p.layout.has_bounds;
+  Sequence sequence = plain ? read_plain_sequence(p, seq) : read_sequence(p, seq);
   int q_len = sequence.queries.size();
   if (!q_len) return {sequence, 0, 0, 0, is_padding(p, seq) ? 0 : EMPTY_COST};
   int token_tiles = schedule.tile_tokens.divide(q_len + schedule.tile_tokens.value - 1);
@@ -48,25 +55,69 @@ INLINE MlaWork read_work(const Problem& p, const MlaSchedule& schedule, int seq)
   return {sequence, token_tiles, units, schedule.costs.tile + blocks * BLOCK_KEYS, 0};
 }
 
-// A whole number of blocks. But where all units seem to cost the same, as lists of tokens do, ranges that are in line
-// with them leave fewer partial results, or none. That is worth leaving a few SMs idle.
-INLINE i64 range_size(const MlaSchedule& schedule, i64 total, u32 unit_cost) {
-  i64 even = max(schedule.stream_k.range_size(max(total, 1ll)), i64(schedule.costs.min_range));
-  even = (even + BLOCK_KEYS - 1) & -BLOCK_KEYS;
-  if (total >= FAR || !unit_cost || u32(total) % unit_cost) return even;
-  u32 size = even, parts = max(unit_cost / size, 1u), allowed = schedule.costs.alignment;
-  u32 aligned = parts > 1 ? ceil_div(unit_cost, parts) : ceil_div(size, unit_cost) * unit_cost;
-  if (parts > 1) allowed = min(allowed, size / (16 * BLOCK_KEYS) * BLOCK_KEYS);
-  return aligned - size <= allowed ? aligned : size;
+// Of some sequences, the greatest cost of a unit, and the most units.
+struct Tallest {
+  u32 unit_cost = 0, units = 0;
+
+  // Padding has no fixed parts, so it must have no units.
+  INLINE void add(const MlaWork& work, bool is_padding) {
+    unit_cost = max(unit_cost, u32(work.unit_cost));
+    units = max(units, u32(is_padding && work.units ? FAR : work.units));
+  }
+};
+
+INLINE i64 even_range_size(const MlaSchedule& schedule, i64 total) {
+  i64 size = max(schedule.stream_k.range_size(max(total, 1ll)), i64(schedule.costs.min_range));
+  return (size + BLOCK_KEYS - 1) & -BLOCK_KEYS;
+}
+
+// Where all units seem to cost the same, as lists of tokens do, ranges that hold whole ones leave no partial results.
+// That is worth leaving a few SMs idle.
+INLINE i64 range_size(const MlaSchedule& schedule, i64 total, const Tallest& tallest) {
+  i64 size = even_range_size(schedule, total);
+  if (total >= FAR || !tallest.unit_cost || u32(total) % tallest.unit_cost) return size;
+  u32 whole = ceil_div<u32>(size, tallest.unit_cost) * tallest.unit_cost;
+  return whole <= size + schedule.costs.alignment ? whole : size;
+}
+
+// In a small batch each unit can instead have a fixed number of gangs, which take equal parts of it. No CTA then has
+// two tiles, and each knows its own without a search. That is better if the lengths are alike, or all short.
+INLINE bool takes_fixed_parts(const MlaSchedule& schedule, i64 total, const Tallest& tallest) {
+  const MlaCosts& costs = schedule.costs;
+  int parts = schedule.parts.value, allowed = parts == 1 ? costs.alignment - costs.tile : costs.slack;
+  return schedule.may_fix && tallest.units <= schedule.units.value &&
+         tallest.unit_cost <= costs.tile + (even_range_size(schedule, total) + allowed) * parts;
 }
 
 // One CTA's way along its gang's range, a tile at a time.
 struct MlaRangeWalk {
   i64 size, start;  // `start` is where the unit at hand begins, counted from where the range does
-  int cta, seq;     // it sets out from the end of sequence `seq`
+  int cta, seq;
+  MlaWork work;         // of `seq`
+  int opening, margin;  // as in `cut_points`
   int unit = 0;
   int split = 0;  // if INVARIANT, the unit's next split, once it has taken one
-  MlaWork work = {};
+
+  // `start` is that of sequence `seq`.
+  INLINE static MlaRangeWalk of_range(const MlaSchedule& schedule, i64 size, i64 start, int cta, int seq,
+                                      const MlaWork& work) {
+    return {size, start, cta, seq, work, schedule.costs.tile, schedule.costs.margin};
+  }
+
+  // A part is a range on a line of its own, which holds only the unit's keys.
+  INLINE static MlaRangeWalk of_fixed_part(const Problem& p, const MlaSchedule& schedule, int cta) {
+    const Divisor& parts = schedule.parts;
+    int gang = schedule.gang.divide(cta), index = parts.divide(gang), part = gang - index * parts.value;
+    int seq = schedule.units.divide(index), unit = index - seq * schedule.units.value;
+    if (seq >= p.layout.batch) return {};
+    MlaWork work = read_work(p, schedule, seq);
+    if (unit >= work.units) return {};
+    u32 keys = work.unit_cost - schedule.costs.tile, blocks = parts.divide(keys / BLOCK_KEYS + parts.value - 1);
+    u32 size = keys <= schedule.costs.unsplit ? keys : blocks * BLOCK_KEYS;
+    if (part * size >= keys) return {};
+    work.unit_cost = ceil_div(keys, size) * size;
+    return {size, -i64(part * size), cta, seq, work, 0, 1, unit};
+  }
 
   // Returns whether there was another.
   INLINE bool next(const Problem& p, const MlaSchedule& schedule, MlaTile& tile) {
@@ -75,12 +126,13 @@ struct MlaRangeWalk {
         start += work.idle_cost;
         if (start >= size || ++seq >= schedule.stream_k.sequences.end) return false;
         work = read_work(p, schedule, seq), unit = 0;
-        if (start >= 0 || work.units < 2) continue;
-        unit = min(__fdividef(-start, work.unit_cost) * 0.99999f, work.units / 2 * 1.99999f);  // too few is safe
-        start += i64(unit) * work.unit_cost;
         continue;
       }
-      Overlap overlap = {start, size, cut_points(work.unit_cost, schedule.costs.tile, schedule.costs.margin)};
+      if (!unit && start < 0 && work.units > 1) {  // passing over too few is safe
+        unit = min(__fdividef(-start, work.unit_cost) * 0.99999f, work.units / 2 * 1.99999f);
+        start += i64(unit) * work.unit_cost;
+      }
+      Overlap overlap = {start, size, cut_points(work.unit_cost, opening, margin)};
       if (overlap.unit_is_after()) return false;
       bool found = !overlap.unit_is_before() && describe(p, schedule, tile) && cut(p, schedule, tile, overlap);
       if (!split) ++unit, start += work.unit_cost;
@@ -117,8 +169,7 @@ struct MlaRangeWalk {
 
   // Leaves the tile with the keys that fall to this range. Returns whether any do.
   INLINE bool cut(const Problem& p, const MlaSchedule& schedule, MlaTile& tile, const Overlap& overlap) {
-    Range blocks =
-        overlap.blocks([&](int point) { return (point - schedule.costs.tile + BLOCK_KEYS / 2) / BLOCK_KEYS; });
+    Range blocks = overlap.blocks([&](int point) { return (point - opening + BLOCK_KEYS / 2) / BLOCK_KEYS; });
     bool opens = overlap.opens();
     if constexpr (Config::INVARIANT) {
       u32 rows = tile.rows.tokens * schedule.pack.value;

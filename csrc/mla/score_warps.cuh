@@ -2,7 +2,7 @@
 #pragma once
 #include "common/fp8.cuh"
 #include "common/softmax.cuh"
-#include "mla/shared.cuh"
+#include "mla/row_endings.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -91,14 +91,21 @@ store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step, thread), q[1 +
 
   // A bit for each of the thread's scores. It is found before them, while their registers are free.
   INLINE u32 visible_scores(const MlaTile& tile, int first_key) const {
+    int first = first_key + lane_column();
+    auto scores_before = [&](int key) {
+      u32 columns = max(key, first) - first;
+      return __funnelshift_lc(~0u, 0, columns / 8 * 4 + min(columns % 8, 2));
+    };
     u32 visible = 0;
     NO_UNROLL for (int r = 0; r < 2; ++r) {
       RowMask<Config> mask;
       mask.read<1, 4>(params.problem, tile.rows.seq, tile.sequence, row(tile, r));
-      UNROLL for (int i = 0; i < SCORES; ++i) {
-        int key = first_key + lane_column() + column_of(i);
-        if (!row_of(i)) visible |= u32(mask.sees(key, tile.sequence.keys.position)) << 2 * r << i;
+      u32 drafted = 0;
+      UNROLL for (int i = 0; i < SCORES; i += 4) {
+        u32 bits = mask.draft_bits_from(first - tile.sequence.keys.position + column_of(i) / 32 * 32);
+        drafted |= (bits >> column_of(i) % 32 & 3) << i;
       }
+      visible |= (drafted & scores_before(mask.seen.end) & ~scores_before(mask.seen.first)) << 2 * r;
     }
     __syncwarp();
     return visible;
@@ -197,24 +204,32 @@ s[i] = mods[row_of(i)].folded(layout, s[i], first_key + lane_column(), column_of
     ++use;
   }
 
+  INLINE void end_tile(const MlaTile& tile) {
+    fence_async_proxy();
+    __syncwarp();
+    shared.scored[(use - 1) % STAGES].arrive_once();
+    UNROLL for (float& x : sum) x = sum_over_lanes<1, 4>(x);
+    if (u32 thread = thread_now(), r = thread % 4; r < 2) {
+      int index = index_of_row(r, thread);
+      shared.endings()[index] = end_row(params, tile, index, r ? row_max[1] : row_max[0], r ? sum[1] : sum[0]);
+    }
+    __syncwarp();
+    named_arrive(ENDINGS_READY, THREADS);
+  }
+
   INLINE void run(int warp) {
     NO_UNROLL for (u32 number = 0;; ++number) {
       if (warp == 0) shared.push_tiles_up_to(params, number + TILES_AHEAD);  // in the queries' registers
       const MlaTile& tile = shared.wait_for_tile(number);
       int blocks = uniform(tile.blocks), first_key = uniform(tile.first_key);
-      if (number) named_sync(SUMS_TAKEN, THREADS);
+      if (number) named_sync(ENDINGS_TAKEN, THREADS);
       if (!blocks) return;
       Range clear = {uniform(tile.clear.first), uniform(tile.clear.end)};
       take_queries(tile);
       NO_UNROLL for (; blocks; --blocks, first_key += BLOCK_KEYS)
         take_block(tile, first_key, first_key < clear.first || first_key + BLOCK_KEYS > clear.end);
 
-      UNROLL for (int r = 0; r < 2; ++r)
-        shared.maxima_and_sums()[index_of_row(r, thread_now())] = {row_max[r], sum_over_lanes<1, 4>(sum[r])};
-      fence_async_proxy();
-      __syncwarp();
-      shared.scored[(use - 1) % STAGES].arrive_once();
-      __syncwarp();
+      end_tile(tile);
     }
   }
 };

@@ -23,7 +23,7 @@ INLINE u32 in_panel(u32 row, u32 chunk) { return row % 8 * 128 + (chunk ^ row % 
 // score warps, so the queue needs no release.
 constexpr u32 TILES_AHEAD = 2, QUEUE_TILES = 6;
 
-enum NamedBarrier { SCORE_WARPS_MEET = 1, OUTPUT_WARPS_MEET, SUMS_TAKEN };
+enum NamedBarrier { SCORE_WARPS_MEET = 1, OUTPUT_WARPS_MEET, ENDINGS_READY, ENDINGS_TAKEN, LINE_MEASURED };
 
 // Or zero. Operands leave only 1 KiB of shared memory for everything else.
 struct PowerOfTwo {
@@ -31,9 +31,18 @@ struct PowerOfTwo {
   INLINE float value() const { return __int_as_float(exponent << 23); }
 };
 
+// What the score warps tell the output warps about a row of a finished tile.
+struct alignas(16) RowEnding {
+  u16* to;  // in the output, or in a float16 partial result; null if the row goes to neither
+  float row_max, sum;
+  float factor;          // that takes it to the output
+  float earlier, later;  // the factors of the tile's earlier splits and of this one, if INVARIANT
+};
+
 struct MlaSurvey {
   Line<THREADS> line;
-  int unit_cost;  // of the first sequence
+  MlaWork first_works[THREADS];   // of each run
+  Tallest tallest[THREADS / 32];  // of each warp's runs
 };
 
 struct MlaShared {
@@ -48,10 +57,8 @@ struct MlaShared {
   Barrier tile_ready[QUEUE_TILES], landed[STAGES], scored[STAGES];
   Barrier partner_ready[STAGES][OUTPUT_WARPS / 2];  // for each octet that this CTA loads for both, if PAIRED
 
-  INLINE MlaSurvey& survey() { return *reinterpret_cast<MlaSurvey*>(rotary_queries); }
-  INLINE float2* maxima_and_sums() {
-    return reinterpret_cast<float2*>(spare_queries);
-  }  // of a tile that has just ended
+  INLINE MlaSurvey& survey() { return *reinterpret_cast<MlaSurvey*>(stages); }
+  INLINE RowEnding* endings() { return reinterpret_cast<RowEnding*>(spare_queries); }
   INLINE MlaTile& tile(u32 number) { return tiles[number % QUEUE_TILES]; }
   INLINE const MlaTile& wait_for_tile(u32 number) {
     tile_ready[number % QUEUE_TILES].wait(number / QUEUE_TILES);
@@ -70,7 +77,8 @@ struct MlaShared {
     }
   }
 };
-static_assert(sizeof(MlaShared) <= Config::SHARED_BYTES && sizeof(MlaSurvey) <= sizeof(MlaShared::rotary_queries));
+static_assert(sizeof(MlaShared) <= Config::SHARED_BYTES && sizeof(MlaSurvey) <= sizeof(Stage));
+static_assert(sizeof(RowEnding[TILE_ROWS]) <= sizeof(MlaShared::spare_queries));
 
 // In every warpgroup a thread holds two of the tile's rows, and a quarter of each one's columns.
 INLINE int index_of_row(int r, u32 thread = threadIdx.x) { return thread % 128 / 32 * 16 + thread % 32 / 4 + 8 * r; }

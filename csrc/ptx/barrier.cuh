@@ -13,7 +13,10 @@ INLINE bool elect_one() {
   return elected;
 }
 
-INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// The cluster's barrier, in two halves. It orders only the `Barrier::init`s that were fenced, and so is cheap.
+INLINE void fence_barrier_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 struct Barrier {
   u64 state;

@@ -66,7 +66,7 @@ def test_mla_scratch_is_under_128_mib_whatever_the_capacity(heads):
     for queries, invariant in product(((1, 1), (3000, 1), (300, 5), (8192,)), (False, True)):
         calls = (mla_call(queries, 300, capacity, heads=heads, batch_invariant=invariant) for capacity in (64, 2**21))
         short, long = (make_plan(call, GPUS["H100"]) for call in calls)
-        assert [launch.kernel for launch in long.launches] == ["attn_ops_mla", "attn_ops_combine"]
+        assert [launch.config.name for launch in long.launches] == ["mla", "combine" if invariant else "mla_combine"]
         assert short.scratch_bytes == long.scratch_bytes < 128 << 20
 
 

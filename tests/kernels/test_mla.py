@@ -41,6 +41,8 @@ CASES = {
     "a mixed step": STEP,
     "a mixed step of 128 heads": replace(STEP, group=128, sinks=torch.float32),
     "one long decode": replace(MLA, q_lens=(1,), k_lens=(20001,), scores="outliers"),
+    **{f"{n} splits": replace(MLA, group=20, q_lens=(1,), k_lens=(128 * n - 5,)) for n in (3, 8, 9, 17, 33, 132)},
+    "equal parts of many tiles": replace(drafts(128, 3), k_lens=(1000,) * 4),
     "equal lengths": replace(MLA, q_lens=(1,) * 40, k_lens=(384,) * 40),
     "many tiles to a CTA": crowd(1500, [0, 1, 1, 1, 2], [0, 1, 3, 9]),
     "a prompt": replace(MLA, q_lens=(700,), k_lens=(700,)),
@@ -140,8 +142,9 @@ def test_a_long_tail_behind_a_sink_key_counts(device, batch):
     torch.testing.assert_close(out, torch.full_like(out, tail / (1 + tail)), rtol=0.03, atol=0)
 
 
-def test_huge_values_stay_finite(device):
-    call, factor = Call(DECODES, device), 2.0**100
+@pytest.mark.parametrize("factor", [2.0**100, 2.0**-60])
+def test_values_beyond_float16_keep_their_precision(device, factor):
+    call = Call(DECODES, device)
     keys = call.arguments["k_cache"] * factor
     out, lse = call.run("cuda", q=call.arguments["q"] / factor, k_cache=keys, v_cache=keys[..., :512])
     call.assert_right(out / factor, lse)

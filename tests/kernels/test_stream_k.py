@@ -56,11 +56,31 @@ def by_tile(items):
     return grouped
 
 
+@st.composite
+def even_steps(draw):
+    batch, q_len, k_len = draw(st.integers(1, 9) | st.integers(1, 140)), draw(st.integers(1, 9)), draw(K_LENS)
+    q_lens, k_lens = (
+        [q_len] * (batch - 1) + [draw(st.integers(1, q_len))],
+        [draw(st.integers(0, k_len))] + [k_len] * (batch - 1),
+    )
+    return {"q_lens": q_lens, "k_lens": k_lens, "heads": draw(st.sampled_from([16, 71, 128]))}
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 @settings(max_examples=60)
 @given(step=steps())
 def test_any_mix_of_lengths_is_covered_exactly_once(kernel, step):
-    schedule = Schedule(**step, **KERNELS[kernel])
+    assert_covered_exactly_once(step, Schedule(**step, **KERNELS[kernel]))
+
+
+@pytest.mark.parametrize("kernel", ["mla", "invariant mla"])
+@settings(max_examples=30)
+@given(step=even_steps())
+def test_so_are_lengths_that_are_mostly_equal(kernel, step):
+    assert_covered_exactly_once(step, Schedule(**step, **KERNELS[kernel]))
+
+
+def assert_covered_exactly_once(step, schedule):
     covered, jobs, partials = torch.zeros(schedule.tokens, step["heads"]), by_tile(schedule.jobs), []
     for tile, splits in by_tile(schedule.splits).items():
         seq, token, head, tokens, heads = tile
@@ -124,3 +144,10 @@ def test_no_cta_has_much_more_than_its_share(name):
 
 def test_lists_of_equal_length_are_not_split_to_fill_the_last_few_sms():
     assert not Schedule([1] * 126, [2048] * 126, latent=True, heads=128, page_size=1).jobs
+
+
+@pytest.mark.parametrize(("batch", "keys", "blocks"), [(32, 8192, 64), (16, 1024, 4), (22, 3072, 16)])
+def test_equal_latent_sequences_are_cut_into_equal_parts(batch, keys, blocks):
+    splits = Schedule([1] * batch, [keys] * batch, latent=True, heads=128).splits
+    assert {split.blocks for split in splits} == {blocks}
+    assert len({split.cta for split in splits}) == len(splits)

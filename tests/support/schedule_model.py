@@ -59,7 +59,8 @@ class Schedule:
         p = p.replace(cu_seqlens_q=torch.tensor(self.offsets), seq_lens=torch.tensor(k_lens))
         (*_, launch, _), scratch_bytes = (mla if latent else prefill).plan(p, GPUS[gpu])
         self.config, self.ctas, self.splits = launch.config, launch.grid[0], []
-        self.scratch_rows = range(combine.first_row(p, self.ctas), scratch_bytes // combine.partial_row_bytes(p.v_dim))
+        row_bytes = mla.partial_row_bytes(p) if latent else combine.partial_row_bytes(p.v_dim)
+        self.scratch_rows = range(-(-self.ctas * combine.JOB_BYTES // row_bytes), scratch_bytes // row_bytes)
 
         def report(cta, f):
             self.splits.append(Split(cta, tuple(f[:5]), f[5], range(f[6], f[7]), f[8], f[9]))

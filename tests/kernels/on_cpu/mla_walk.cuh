@@ -8,17 +8,24 @@ using Report = void (*)(int cta, const int* fields);
 extern "C" void walk(const Problem& p, const MlaSchedule& schedule, int, int ctas, Report report) {
   const Range& sequences = schedule.stream_k.sequences;
   std::vector<i64> starts = {0};
-  for (int seq = sequences.first; seq < sequences.end; ++seq)
-    starts.push_back(starts.back() + read_work(p, schedule, seq).total());
-  i64 size = range_size(schedule, starts.back(), read_work(p, schedule, 0).unit_cost);
+  Tallest tallest;
+  for (int seq = sequences.first; seq < sequences.end; ++seq) {
+    MlaWork work = read_work(p, schedule, seq);
+    starts.push_back(starts.back() + work.total()), tallest.add(work, is_padding(p, seq));
+  }
+  bool fixed = takes_fixed_parts(schedule, starts.back(), tallest);
+  i64 size = range_size(schedule, starts.back(), tallest);
+  auto walk_of_range = [&](int cta) {
+    i64 begin = schedule.gang.divide(cta) * size;
+    if (begin >= starts.back()) return MlaRangeWalk{};
+    int holder = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
+    int first = holder - holder % schedule.stream_k.run_length, seq = sequences.first + first;
+    return MlaRangeWalk::of_range(schedule, size, starts[first] - begin, cta, seq, read_work(p, schedule, seq));
+  };
 
   for (int cta = 0; cta < ctas; ++cta) {
-    jobs(p)[cta].splits = 0;
-    i64 begin = schedule.gang.divide(cta) * size;
-    if (begin >= starts.back()) continue;
-    int holder = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
-    int first = holder - holder % schedule.stream_k.run_length;
-    MlaRangeWalk walk = {size, starts[first] - begin, cta, sequences.first + first - 1};
+    jobs(p)[cta] = {};
+    MlaRangeWalk walk = fixed ? MlaRangeWalk::of_fixed_part(p, schedule, cta) : walk_of_range(cta);
     for (MlaTile tile; walk.next(p, schedule, tile);) {
       const auto& [seq, token, head, tokens, heads] = tile.rows;
       int end = min(tile.first_key + tile.blocks * BLOCK_KEYS, tile.sequence.keys.live.end);

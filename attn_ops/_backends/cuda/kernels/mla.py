@@ -15,22 +15,24 @@ from attn_ops._backends.cuda.structs import Divisor, StreamK, divisor, stream_k,
 from attn_ops._backends.cuda.tensor_maps import key_map, page_octets
 from attn_ops._backends.experiments import overridden
 from attn_ops._backends.gpu import Gpu, ceil_div
-from attn_ops._problem import Problem
+from attn_ops._problem import Problem, key_strides
 
 FEATURES = {"sinks", "batch_invariant", *score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
 HEAD_SIZES = (576, 512)
 
 TILE_ROWS, BLOCK_KEYS, THREADS = 64, 64, 384  # as in csrc/mla/params.cuh
 WIDEST_GANG = 8
+NARROW_ROW_BYTES = 1152  # as in csrc/mla/partials.cuh
 MOST_SCRATCH_BYTES = 120 << 20
 
-MlaCosts = struct("MlaCosts", (c_int32, "tile margin alignment min_range"))
+MlaCosts = struct("MlaCosts", (c_int32, "tile margin alignment slack unsplit min_range"))
 MlaSchedule = struct(
     "MlaSchedule",
     (StreamK, "stream_k"),
-    (Divisor, "pack tile_tokens head_tiles gang"),
+    (Divisor, "pack tile_tokens head_tiles gang batch units parts"),
+    (c_int32, "may_fix"),
     (MlaCosts, "costs"),
-    (c_int32, "page_octets read_once"),
+    (c_int32, "early_runs run_keys page_octets read_once"),
 )
 
 
@@ -56,14 +58,26 @@ class MlaConfig(KernelConfig, score_mod.ScoreModFlags):
         return 227 << 10
 
 
+@dataclass(frozen=True, kw_only=True)
+class MlaCombineConfig(KernelConfig):
+    name = "mla_combine"
+
+    element: torch.dtype
+    weight_shift: int
+    v_dim: int = HEAD_SIZES[1]
+    threads: int = 1024
+
+
 @dataclass(frozen=True)
 class BlockCosts:
     """The fields of `MlaCosts`, in the time of one block."""
 
-    tile: float = 4
-    margin: float = 1
-    alignment: float = 6
-    min_range: float = 2
+    tile: float = 3
+    margin: float = 0.5
+    alignment: float = 5
+    slack: float = 1
+    unsplit: float = 2
+    min_range: float = 1
 
 
 def decline(p: Problem, gpu: Gpu) -> str | None:
@@ -74,10 +88,14 @@ def decline(p: Problem, gpu: Gpu) -> str | None:
     return None
 
 
+def partial_row_bytes(p: Problem) -> int:
+    return combine.partial_row_bytes(p.v_dim) if p.batch_invariant else NARROW_ROW_BYTES
+
+
 def make_config(p: Problem, gpu: Gpu, pairs: bool) -> MlaConfig:
     fp8 = p.stored_dtype != p.q.dtype
     tma = not fp8 and p.page_size % 8 == 0 and page_octets(p.k) > 0
-    room = MOST_SCRATCH_BYTES // (gpu.sms * combine.partial_row_bytes(p.v_dim))
+    room = MOST_SCRATCH_BYTES // (gpu.sms * partial_row_bytes(p))
     config = MlaConfig(
         element=p.q.dtype,
         stored=p.stored_dtype,
@@ -123,6 +141,19 @@ def _pairs(p: Problem, pack: int, gang: int) -> bool:
     return gang % 2 == _tiles(p.heads, pack, _sure_q_len(p)) % 2 == 0
 
 
+def _prefetch(p: Problem, rows: int) -> tuple[int, int]:
+    """Runs of keys for each warp, and their length. An H100 then reads 10 MB, or 19 if the queries are few."""
+    keys, run_keys = 32 if rows <= 32 else 16, 8 if p.page_size % 8 == 0 and key_strides(p.k).token == p.dim else 1
+    return keys // run_keys, run_keys
+
+
+def _combine_launch(attend: MlaConfig, p: Problem, jobs: int, rows: int) -> KernelLaunch:
+    if attend.invariant:
+        return combine.launch(p, jobs, attend.weight_shift, tall=True, ctas_each=ceil_div(rows, 16))
+    config = MlaCombineConfig(element=attend.element, weight_shift=attend.weight_shift)
+    return KernelLaunch(config, (jobs, 1), config.threads)
+
+
 def plan(p: Problem, gpu: Gpu) -> Plan:
     pack = _pack(p.heads, _sure_q_len(p))
     tile_tokens, gang = TILE_ROWS // pack, _gang(p, pack, gpu.sms)
@@ -131,15 +162,20 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
 
     later_rows = min(config.invariant_rows, (config.invariant_splits - 1) * rows)
     partial_rows, partials = (TILE_ROWS + later_rows, 1) if config.invariant else (rows, 2)
-    first_row = combine.first_row(p, ctas)
+    first_row = ceil_div(ctas * combine.JOB_BYTES, partial_row_bytes(p))
+    units = ceil_div(_tiles(p.heads, pack, max(1, ceil_div(p.tokens, p.batch))), gang)
+    parts, (early_runs, run_keys) = ctas // gang // (p.batch * units), _prefetch(p, rows)
     schedule = MlaSchedule(
         stream_k(sequences_of(p), THREADS, ctas // gang, first_row, partial_rows),
-        *map(divisor, (pack, tile_tokens, ceil_div(p.heads, pack), gang)),
+        *map(divisor, (pack, tile_tokens, ceil_div(p.heads, pack), gang, p.batch, units, max(parts, 1))),
+        may_fix=parts > 0,
+        early_runs=early_runs,
+        run_keys=run_keys,
         costs=MlaCosts(*(int(BLOCK_KEYS * n) for n in astuple(overridden("mla_costs", BlockCosts())))),
         page_octets=page_octets(p.k),
-        read_once=gang == 1 + config.paired,
+        read_once=units == 1 or gang == 1 + config.paired,
     )
     maps = (partial(key_map, tensor="k", keys=8, interleaved=True) if config.tma else None,)
     attend = KernelLaunch(config, (ctas, 1), THREADS, config.shared_bytes, bytes(schedule), maps)
-    finish = combine.launch(p, ctas, config.weight_shift, tall=True, ctas_each=ceil_div(rows, 16))
-    return Plan([attend, finish], (first_row + partials * ctas * partial_rows) * combine.partial_row_bytes(p.v_dim))
+    finish = _combine_launch(config, p, ctas, rows)
+    return Plan([attend, finish], (first_row + partials * ctas * partial_rows) * partial_row_bytes(p))
