@@ -264,6 +264,7 @@ def test_batch_invariance_is_refused_where_prompts_may_be_split(splitter, config
         ({"kv_cache_dtype": "float16"}, "in the model's dtype, torch.bfloat16"),
         ({"use_mm_prefix": True}, "multimodal"),
         ({"use_sparse": True}, "sparse not supported"),
+        ({"use_mla": True}, "MLA not supported"),
         ({"attn_type": "encoder_decoder"}, "attention type"),
         ({"model": {"canvas_length": 8}}, "differ by request"),
         ({"model": {"rswa_window": 8}}, "differ by request"),
