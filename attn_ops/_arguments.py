@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attn_ops._ops.functional import REAL_KERNELS
 from attn_ops._ops.schemas import ARGUMENT_TYPES
-from attn_ops._ops.shortcut import is_plain_call
+from attn_ops._ops.shortcut import NOT_TAKEN, take_shortcut
 from attn_ops._options import OPTIONS
 
 # Our word for each of other libraries'.
@@ -116,8 +115,8 @@ _OVERLOADS = {op: getattr(torch.ops.attn, op).default for op in ARGUMENT_TYPES}
 
 
 def call(op: str, args: tuple, options: Mapping[str, Any]) -> Any:
-    if is_plain_call(op, args, options):
-        return REAL_KERNELS[op](*args, **options)
+    if (results := take_shortcut(op, args, options)) is not NOT_TAKEN:
+        return results
     for name in options:
         if name in _NUMBERS and type(options[name]) not in _PLAIN:
             _refuse_derivative(name, options[name])

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_ops._arguments import check_arguments
 from attn_ops._backends.choice import choose, reasons_against_others
@@ -24,7 +23,7 @@ from attn_ops._problem import (
     Problem,
     Results,
     lse_dtype,
-    paged_problem,
+    paged_into_problem,
     prefill_problem,
 )
 
@@ -50,13 +49,9 @@ def _backward(kind: type[Backward], *args: Any, **options: Any) -> Backward:
     return kind(p, Results(out, None, out, lse.expand(p.out_shape[:-1])))
 
 
-def _paged_into(out: Tensor, *args: Any, **options: Any) -> Call:
-    return paged_problem(*args, out=out, **options)
-
-
 _CALLS: dict[str, Callable[..., Call]] = {
     **{name + suffix: lower for suffix in ("", "_with_lse") for name, lower in LOWERINGS.items()},
-    "paged_into": _paged_into,
+    "paged_into": paged_into_problem,
     "prefill_backward": partial(_backward, Backward),
     "prefill_mask_backward": partial(_backward, MaskBackward),
     "write_cache": CacheWrite,

@@ -40,7 +40,8 @@ def _may_round_queries(p: Problem, count: int) -> bool:
 def bounds_of(p: Problem, backend: str) -> Bounds:
     """The call may not have been checked yet."""
     arguments, table, rounded = p.__dict__, p.block_table, {}
-    others = {name for name in arguments.keys() - _ALONG_NEITHER if arguments[name] is not None}
+    if others := arguments.keys() - _ALONG_NEITHER:
+        others = {name for name in others if arguments[name] is not None}
     if backend == "flash":  # what it takes depends on the exact lengths
         others.add("backend")
     q_axis, k_axis = 1 if p.cu_seqlens_q is None else 0, 1 if p.cu_seqlens_k is None else 0

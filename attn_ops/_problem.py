@@ -113,7 +113,7 @@ class Problem(Options):
 
     def signature(self) -> tuple:
         arguments = self.__dict__
-        return ((*arguments,), *describe(arguments.values()), self.k.data_ptr() == self.v.data_ptr())
+        return ((*arguments,), *describe(arguments.values()))
 
     def features(self) -> list[str]:
         return _features(vars(self), self.stored_dtype)
@@ -159,7 +159,8 @@ class Problem(Options):
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return (*self.q.shape[:-1], self.v_dim)
+        *rows, _ = self.q.shape  # slicing a shape is slower
+        return (*rows, self.v_dim)
 
     def token_strides(self, t: Tensor) -> tuple[int, ...]:
         """(sequence, token, ...) strides of a tensor whose leading dimensions are q's: q, out, lse or a mask."""
@@ -257,6 +258,10 @@ def paged_problem(
     return Problem(op="paged", q=q, k=k_cache, v=v_cache, block_table=block_table, seq_lens=seq_lens, **options)
 
 
+def paged_into_problem(out: Tensor, *args: Any, **options: Any) -> Problem:
+    return paged_problem(*args, out=out, **options)
+
+
 LOWERINGS: dict[str, Callable[..., Problem]] = {
     "prefill": prefill_problem,
     "decode": decode_problem,
@@ -286,6 +291,10 @@ class Write:
     @property
     def lead(self) -> Tensor:
         return self.k
+
+    @property
+    def caches(self) -> tuple[Tensor, ...]:
+        return (self.k_cache,) if self.v_cache is None else (self.k_cache, self.v_cache)
 
     @property
     def kv_heads(self) -> int:

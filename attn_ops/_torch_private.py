@@ -53,6 +53,13 @@ current_raw_stream: Callable[[int], int] = _optional(
     "torch._C:_cuda_getCurrentRawStream", lambda device_index: torch.cuda.current_stream(device_index).cuda_stream
 )
 
+# What compiled code allocates with. It skips the dispatcher, and so takes half the time.
+empty_on_current_gpu: Callable[[tuple, tuple, torch.dtype], Tensor] = _optional(
+    "torch:_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+current_gpu: Callable[[], int] = _optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
+
 # A loop over the arguments in C++.
 any_requires_grad: Callable[..., bool] = _optional(
     "torch._C:_any_requires_grad",
@@ -76,14 +83,12 @@ _profiler_is_on = _optional("torch._C:_autograd._profiler_enabled", lambda: True
 _USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView).raw_repr()
 
 
-def dispatch_is_plain() -> bool:
-    """Whether nothing in this thread watches or changes ops."""
-    return not (
-        _thread_keys is None or _thread_keys().raw_repr() & ~_USUAL_KEYS or _autocast_is_on() or _profiler_is_on()
-    )
+def ops_are_watched() -> bool:
+    """Or changed, by anything in this thread."""
+    return not _thread_keys or bool(_thread_keys().raw_repr() & ~_USUAL_KEYS) or _autocast_is_on() or _profiler_is_on()
 
 
-# Compares a tensor's type, dtype, device, sizes and strides with another's, in C++. Without it none passes.
+# Compares a tensor's type, dispatch keys, dtype, device, sizes and strides with another's. Without it none passes.
 _Guards = _optional("torch:_C._dynamo.guards.TensorGuards", None)
 tensor_passes: Callable[[Any, Tensor], bool] = _Guards.check if _Guards else lambda guard, t: False
 

@@ -1,33 +1,22 @@
 """Real and fake kernels of the ops that write into their arguments, and of their stand-ins in compiled graphs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from attn_ops._ops import run
 from attn_ops._ops.checks import check_append, check_attention, check_cache_write
-from attn_ops._ops.functional import register_kernels
+from attn_ops._ops.functional import REAL_KERNELS, register_kernels, register_public
 from attn_ops._ops.placement import view_at
-from attn_ops._problem import Append, CacheWrite, paged_problem
+from attn_ops._problem import Append, CacheWrite, Call, paged_into_problem
 from attn_ops._torch_private import need_tracing_rules
-
-
-def _write_cache(*args: Any) -> None:
-    run.write_cache(w := CacheWrite(*args))
-    increment_version((w.k_cache,) if w.v_cache is None else (w.k_cache, w.v_cache))
 
 
 def _write_cache_fake(*args: Any) -> None:
     need_tracing_rules()
     check_cache_write(CacheWrite(*args))
-
-
-def _append(*args: Any) -> tuple[Tensor, Tensor]:
-    results = run.append(a := Append(*args))
-    increment_version((a.k_cache,) if a.v_cache is None else (a.k_cache, a.v_cache))
-    return results
 
 
 def _append_fake(*args: Any) -> tuple[Tensor, Tensor]:
@@ -36,14 +25,9 @@ def _append_fake(*args: Any) -> tuple[Tensor, Tensor]:
     return run.new_appended(a)
 
 
-def _paged_into(out: Tensor, *args: Any, **options: Any) -> None:
-    run.attend(paged_problem(*args, out=out, **options))
-    increment_version(out)
-
-
-def _paged_into_fake(out: Tensor, *args: Any, **options: Any) -> None:
+def _paged_into_fake(*args: Any, **options: Any) -> None:
     need_tracing_rules()
-    check_attention(paged_problem(*args, out=out, **options))
+    check_attention(paged_into_problem(*args, **options))
 
 
 def _caches_placed(write: Callable, inputs: int) -> Callable:
@@ -66,9 +50,11 @@ def _paged_into_placed(paged_into: Callable[..., None]) -> Callable[..., None]:
     return kernel
 
 
-register_kernels("write_cache", _write_cache, _write_cache_fake)
-register_kernels("append", _append, _append_fake)
-register_kernels("paged_into", _paged_into, _paged_into_fake)
-register_kernels("_write_cache_placed", _caches_placed(_write_cache, 2), _caches_placed(_write_cache_fake, 2))
-register_kernels("_append_placed", _caches_placed(_append, 3), _caches_placed(_append_fake, 3))
-register_kernels("_paged_into_placed", _paged_into_placed(_paged_into), _paged_into_placed(_paged_into_fake))
+def _register(name: str, lower: Callable[..., Call], execute: Callable, fake: Callable, placed: Callable) -> None:
+    register_public(name, lower, execute, fake)
+    register_kernels(f"_{name}_placed", placed(REAL_KERNELS[name]), placed(fake))
+
+
+_register("write_cache", CacheWrite, run.write_cache, _write_cache_fake, partial(_caches_placed, inputs=2))
+_register("append", Append, run.append, _append_fake, partial(_caches_placed, inputs=3))
+_register("paged_into", paged_into_problem, run.attend, _paged_into_fake, _paged_into_placed)

@@ -9,16 +9,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
+from attn_ops._allocation import allocator
 from attn_ops._backends.choice import prepare
 from attn_ops._dropout import draw_seed
 from attn_ops._ops.checks import check_append, check_attention, check_backward, check_cache_write, check_merge
 from attn_ops._ops.environment import reader
-from attn_ops._ops.guard import Guard
 from attn_ops._ops.values import check_append_values, check_attention_values, check_slots, values_are_checked
 from attn_ops._options import backend_name
 from attn_ops._outline import Outline, bounds_of, outline_signature
-from attn_ops._problem import Append, Backward, CacheWrite, Call, Gradients, MaskBackward, Merge, Problem, lse_dtype
+from attn_ops._problem import (
+    Append,
+    AppendLaunch,
+    Backward,
+    CacheWrite,
+    Call,
+    Gradients,
+    Launch,
+    MaskBackward,
+    Merge,
+    MergeLaunch,
+    Problem,
+    WriteLaunch,
+    lse_dtype,
+)
 
 MAX_BACKWARD_DIM = 256
 
@@ -58,8 +73,17 @@ CHECKS: dict[str, Callable[[Any], None]] = {
 }
 
 
-def _prepare(call: Call, signature: Any, settings: tuple[str, bool]) -> Callable:
-    backend, _ = settings
+def settings_of(call: Call) -> tuple[str, bool, bool]:
+    """What its launch follows from besides the signature: the backend, TF32, and whether k and v have one address."""
+    return (
+        process_backend() if call.backend == "auto" and _named_backend() else call.backend,
+        call.lead.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        isinstance(call, Problem) and call.k.data_ptr() == call.v.data_ptr(),
+    )
+
+
+def _prepare(call: Call, signature: Any, settings: tuple[str, bool, bool]) -> Any:
+    backend = settings[0]
     if not isinstance(call, Problem):
         CHECKS[call.kind](call)
         return prepare(call, backend)
@@ -68,62 +92,54 @@ def _prepare(call: Call, signature: Any, settings: tuple[str, bool]) -> Callable
     if not memo:
         check_attention(call)
         memo.append(prepare(Outline(call, bounds), backend))
-    return memo[0](call)
+    return memo[0](call), allocator(call.out_shape, call.q.dtype, call.q.device)
 
 
-def _by_signature(call: Call, settings: tuple[str, bool]) -> Callable:
-    memo = memo_for((signature := call.signature(), settings))
+def launch_for(call: Call) -> Any:
+    """For attention, with the function that allocates its output."""
+    memo = memo_for((signature := call.signature(), settings := settings_of(call)))
     if not memo:
         memo.append(_prepare(call, signature, settings))
     return memo[0]
 
 
-def _launch_for(call: Call) -> Callable:
-    """Each layer of a model repeats the call before it, which a guard tells without building its signature."""
-    backend = process_backend() if call.backend == "auto" and _named_backend() else call.backend
-    tf32 = call.lead.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    if isinstance(call, Backward):  # which holds another call, and not just arguments
-        return _by_signature(call, (backend, tf32))
-    arguments, one_address = call.__dict__, isinstance(call, Problem) and call.k.data_ptr() == call.v.data_ptr()
-    values, latest = (*arguments.values(), one_address, backend, tf32), memo_for((*arguments,))
-    last_launch, guard = latest or (None, None)
-    if guard and guard.passes(values):
-        return last_launch  # type: ignore[return-value]
-    launch = _by_signature(call, (backend, tf32))
-    latest[:] = launch, Guard(values) if launch is last_launch else None  # only a repeat is worth making one
-    return launch
+def new_results(p: Problem, new_out: Callable[[], Tensor]) -> Any:
+    """The op's: none if it was given `out`."""
+    if p.with_lse:
+        return new_out(), p.q.new_empty(*p.q.shape[:-1], dtype=lse_dtype(p.q.dtype))
+    return new_out() if p.out is None else None
 
 
-def new_results(p: Problem) -> tuple[Tensor, Tensor | None]:
-    *rows, _ = (q := p.q).shape  # sizes are parsed faster one by one than in a tuple
-    out = q.new_empty(*rows, p.v.shape[-1]) if p.out is None else p.out
-    return out, q.new_empty(*rows, dtype=lse_dtype(q.dtype)) if p.with_lse else None
-
-
-def attend(p: Problem) -> tuple[Tensor, Tensor | None]:
-    launch = _launch_for(p)
+def attend(p: Problem, prepared: tuple[Launch, Callable[[], Tensor]]) -> Any:
+    launch, new_out = prepared
     if values_are_checked(p.q):
         check_attention_values(p)
     if p.dropout_p and p.dropout_seed is None:
         p = p.replace(dropout_seed=draw_seed(p.q))
-    out, lse = new_results(p)
-    launch(p, out, lse)
-    return out, lse
+    results = new_results(p, new_out)
+    if p.with_lse:
+        launch(p, *results)
+    elif p.out is None:
+        launch(p, results, None)
+    else:
+        launch(p, p.out, None)
+        increment_version(p.out)
+    return results
 
 
 def differentiate(call: Backward) -> Gradients:
-    return _launch_for(call)(call.problem, call.results)
+    return launch_for(call)(call.problem, call.results)
 
 
 def differentiate_mask(call: MaskBackward) -> Tensor:
-    return _launch_for(call)(call.problem, call.results)
+    return launch_for(call)(call.problem, call.results)
 
 
-def write_cache(w: CacheWrite) -> None:
-    launch = _launch_for(w)
+def write_cache(w: CacheWrite, launch: WriteLaunch) -> None:
     if values_are_checked(w.k):
         check_slots(w.slots, w.k_cache)
     launch(w)
+    increment_version(w.caches)
 
 
 def new_appended(a: Append) -> tuple[Tensor, Tensor]:
@@ -131,12 +147,12 @@ def new_appended(a: Append) -> tuple[Tensor, Tensor]:
     return q, a.k.new_empty(0, dtype=torch.int32) if a.seq_lens is None else a.seq_lens.new_empty(a.batch)
 
 
-def append(a: Append) -> tuple[Tensor, Tensor]:
-    launch = _launch_for(a)
+def append(a: Append, launch: AppendLaunch) -> tuple[Tensor, Tensor]:
     if values_are_checked(a.k):
         check_append_values(a)
     q, lengths = new_appended(a)
     launch(a, q, lengths)
+    increment_version(a.caches)
     return q, lengths
 
 
@@ -144,8 +160,7 @@ def new_merged(m: Merge) -> tuple[Tensor, Tensor]:
     return m.out_a.new_empty(m.out_a.shape), m.lse_a.new_empty(m.lse_a.shape)
 
 
-def merge(m: Merge) -> tuple[Tensor, Tensor]:
-    launch = _launch_for(m)
+def merge(m: Merge, launch: MergeLaunch) -> tuple[Tensor, Tensor]:
     out, lse = new_merged(m)
     launch(m, out, lse)
     return out, lse

@@ -1,6 +1,7 @@
-"""Whether the dispatcher would hand a call straight to the real kernel. Getting there is a third of a call's host time.
+"""The typed functions go past the dispatcher where it would hand their call straight to the real kernel.
 
-Anything that might convert an argument, or watch or change the call, leaves it to the dispatcher.
+Getting there is a quarter of a call's host time. Anything that might convert an argument, or watch or change the call,
+leaves it to the dispatcher.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,10 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
+from attn_ops._ops.kernel import NO_REPEAT, RealKernel
 from attn_ops._ops.schemas import ARGUMENT_TYPES
-from attn_ops._torch_private import any_requires_grad, dispatch_is_plain, forward_ad_level
+from attn_ops._torch_private import any_requires_grad, forward_ad_level, ops_are_watched
+
+NOT_TAKEN = object()
+SHORTCUTS: dict[str, RealKernel] = {}  # they meet only plain arguments, so any that repeat those are plain
 
 _TENSORS: set[type] = {Tensor, torch.nn.Parameter}
 _EXACT_TYPES: dict[str, set[type]] = {
@@ -39,12 +45,19 @@ def _tensor_places(op: str, keywords: tuple[str, ...], *types: type) -> list[boo
     return [given in _TENSORS for given in types]
 
 
-def is_plain_call(op: str, args: tuple, options: Mapping[str, Any]) -> bool:
-    if torch.compiler.is_dynamo_compiling():
-        return False
+def _is_plain(op: str, args: tuple, options: Mapping[str, Any]) -> bool:
+    """By its arguments alone."""
     values = (*args, *options.values())
     tensors = [*compress(values, _tensor_places(op, (*options,), *map(type, values)))]
-    if not tensors or not (tensors[0].is_cuda or tensors[0].is_cpu) or any(map(_is_negated, tensors)):
-        return False
-    is_recorded = (torch.is_grad_enabled() and any_requires_grad(*tensors)) or forward_ad_level() >= 0
-    return not is_recorded and not has_torch_function(tensors) and dispatch_is_plain()
+    return bool(tensors) and (tensors[0].is_cuda or tensors[0].is_cpu) and not any(map(_is_negated, tensors))
+
+
+def take_shortcut(op: str, args: tuple, options: Mapping[str, Any]) -> Any:
+    """The op's results, or `NOT_TAKEN`."""
+    if is_dynamo_compiling() or has_torch_function(args) or ops_are_watched() or forward_ad_level() >= 0:
+        return NOT_TAKEN
+    if torch.is_grad_enabled() and any_requires_grad(*args, **options):
+        return NOT_TAKEN
+    if (results := SHORTCUTS[op].repeat(args, options)) is not NO_REPEAT:
+        return results
+    return SHORTCUTS[op].run_anew(args, options) if _is_plain(op, args, options) else NOT_TAKEN

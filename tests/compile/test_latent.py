@@ -27,13 +27,14 @@ KEYS, OTHERS = torch.zeros(2, 4, 8, 1, 576)
 def test_only_the_keys_first_elements_count_and_the_signature_tells(values, latent):
     view, call = (decode_problem(torch.zeros(4, 2, 576), KEYS, v, None) for v in (KEYS[..., :512], values))
     assert call.is_latent == latent
-    assert latent or call.signature() != view.signature()
+    assert latent or (call.signature(), run.settings_of(call)) != (view.signature(), run.settings_of(view))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled_code_passes_the_view_and_no_copy(device, monkeypatch, dynamic):
-    seen, launch_for = [], run._launch_for
-    monkeypatch.setattr(run, "_launch_for", lambda c: (isinstance(c, Problem) and seen.append(c), launch_for(c))[1])
+    seen, launch_for = [], run.launch_for
+    monkeypatch.setattr("attn_ops._ops.kernel.Guard.passes", lambda *call: False)  # so that each call is looked up
+    monkeypatch.setattr(run, "launch_for", lambda c: (isinstance(c, Problem) and seen.append(c), launch_for(c))[1])
 
     def step(q, k, layers, slots, table, lengths, out):
         keys = layers[1]

@@ -158,12 +158,19 @@ def test_fp8_cache_is_written_in_place(name, device):
     assert_in_place(name, device, dynamic=False, dtype=torch.float8_e4m3fn)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_append_writes_in_place(name, device):
-    """Layouts take turns at being dynamic, and at inference mode."""
-    number = list(LAYOUTS).index(name)
-    with torch.inference_mode() if number % 3 == 1 else torch.no_grad():
-        assert_in_place(name, device, dynamic=number % 2 == 1, write=append)
+@pytest.mark.parametrize(
+    ("name", "dynamic", "mode"),
+    [
+        ("sliced inside", True, torch.no_grad),
+        ("sliced outside", True, torch.inference_mode),
+        ("sliced outside and inside", False, torch.inference_mode),
+        ("x-packed outside", False, torch.no_grad),
+        ("keys only", False, torch.no_grad),
+    ],
+)
+def test_append_writes_in_place(name, dynamic, mode, device):
+    with mode():
+        assert_in_place(name, device, dynamic, write=append)
 
 
 def test_inference_mode_may_begin_inside(device):
@@ -202,11 +209,11 @@ def test_out_may_be_made_inside(device):
 def test_keys_and_values_share_a_launch(write, name, compiled, device, monkeypatch):
     separate = Layout(lambda b, layer: [t.clone() for t in layers(b)[layer]], lambda k, v: [(k, v)])
     layout, writes = LAYOUTS.get(name, separate), []
-    real, step = getattr(run, write.__name__), make_step(layout, write)
-    monkeypatch.setattr(run, write.__name__, lambda call: writes.append(call) or real(call))
+    step = make_step(layout, write)
+    monkeypatch.setattr(run, "increment_version", writes.append)
     inputs = layout.outside(make_buffer(MIB, torch.float16, device), 1)
     (torch.compile(step, fullgraph=True) if compiled else step)(inputs, *step_args(device))
-    assert [write.v is not None for write in writes] == [True]
+    assert [len(caches) for caches in writes] == [2]
 
 
 def test_dispatch_modes_see_the_public_ops(device):

@@ -45,7 +45,7 @@ def launches_of(request, monkeypatch):
 
     def launches_of(p):
         started.clear()
-        run.attend(p)
+        run.attend(p, run.launch_for(p))
         return list(started)
 
     return launches_of
@@ -101,35 +101,8 @@ def test_an_outlines_layout_becomes_the_exact_one(name):
 def test_memory_is_bounded_however_long_a_sequence_grows(prepared):
     q, keys = meta(1, 1, 1, 8), meta(1, 2**20, 1, 8)
     for n in range(1, 2**20, 199):
-        run._launch_for(prefill_problem(q, keys[:, :n], keys[:, :n]))
+        run.launch_for(prefill_problem(q, keys[:, :n], keys[:, :n]))
     assert len(prepared) < 128 and run.memo_for.cache_info().currsize <= 4096
-
-
-ROWS = torch.zeros(2, 9, 4, 16)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"k": ROWS[:, :8, :, :8], "v": ROWS[:, :8, :, 8:]},
-        {"v": ROWS[..., :8]},  # now the keys' own memory
-        {"v": ROWS[..., 1:9]},
-        {"v": ROWS[..., 8:].contiguous()},
-        dict.fromkeys("qkv", ROWS.double()[..., 8:]),
-        {"scale": 0.25},
-        {"scale": None},
-        {"sinks": torch.zeros(4)},
-    ],
-    ids=["sizes", "latent", "alignment", "strides", "dtype", "number", "no number", "tensor"],
-)
-def test_a_repeated_call_builds_no_signature_and_any_change_does(change, monkeypatch):
-    p = prefill_problem(ROWS[..., 8:], ROWS[..., :8], ROWS[..., 8:], scale=0.5, sinks=None)
-    run.attend(p), run.attend(p)
-    looked_up, look_up = [], run._by_signature
-    monkeypatch.setattr(run, "_by_signature", lambda call, rest: looked_up.append(call) or look_up(call, rest))
-    run.attend(p.replace(q=ROWS.clone()[..., 8:]))
-    run.attend(changed := p.replace(**change))
-    assert looked_up == [changed]
 
 
 def ones(*shape, dtype=torch.bool):
@@ -152,9 +125,9 @@ def ones(*shape, dtype=torch.bool):
 )
 def test_a_known_outline_skips_no_check(good, spoil, message, prepared):
     p = prefill_call((2, 101), (2, 1001), heads=8, kv_heads=2, **good)
-    run._launch_for(p)
+    run.launch_for(p)
     with pytest.raises((TypeError, ValueError), match=message):
-        run._launch_for(p.replace(**spoil))
+        run.launch_for(p.replace(**spoil))
 
 
 def test_rounding_moves_no_limit(prepared):
@@ -162,9 +135,9 @@ def test_rounding_moves_no_limit(prepared):
         return prefill_problem(meta(1, tokens, 3, 1), *[meta(1, keys, 1, 1)] * 2)
 
     for good, bad in (((2**30 // 3, 9), (2**30 // 3 + 1, 9)), ((1, 2**30 - 1), (1, 2**30 + 1))):
-        run._launch_for(call(*good))
+        run.launch_for(call(*good))
         with pytest.raises(ValueError, match="the limit is"):
-            run._launch_for(call(*bad))
+            run.launch_for(call(*bad))
 
 
 @pytest.mark.parametrize("q_len", [1, None], ids=["decode", "prompt"])

@@ -11,10 +11,10 @@ def problems(monkeypatch):
     """The calls that reach a backend: from compiled code and other threads too, where a dispatch mode sees none."""
     seen, new_results = [], run.new_results
 
-    def record(problem):
+    def record(problem, new_out):
         if not torch._subclasses.fake_tensor.is_fake(problem.q):
             seen.append(problem)
-        return new_results(problem)
+        return new_results(problem, new_out)
 
     monkeypatch.setattr(run, "new_results", record)
     return seen

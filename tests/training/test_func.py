@@ -79,8 +79,9 @@ def test_per_sample_gradients(monkeypatch, mapped, shared, launches, dim):
         return leaves, {name: t for name, t in arguments.items() if name not in leaves}
 
     wanted = [by_autograd(function, *parts(sample)) for sample in samples]
-    calls, launch_for = [], run._launch_for
-    monkeypatch.setattr(run, "_launch_for", lambda call: calls.append(call.kind) or launch_for(call))
+    calls, launch_for = [], run.launch_for
+    monkeypatch.setattr("attn_ops._ops.kernel.Guard.passes", lambda *call: False)  # so that each call is looked up
+    monkeypatch.setattr(run, "launch_for", lambda call: calls.append(call.kind) or launch_for(call))
     in_dims = parts({name: dim if name in mapped else None for name in stacked})
     gradients, values = vmap(grad_and_value(function), in_dims)(*parts(stacked))
     assert_close([({name: t[i] for name, t in gradients.items()}, values[i]) for i in range(N)], wanted)

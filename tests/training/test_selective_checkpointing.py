@@ -93,7 +93,8 @@ def test_a_second_backward_pass_and_nested_checkpoints():
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(("saved", "runs"), [("attention", 1), ("nothing", 2)])
 def test_saving_prefill_with_lse_runs_the_forward_pass_once(monkeypatch, saved, runs, compiled):
-    calls, launch_for = [], run._launch_for
-    monkeypatch.setattr(run, "_launch_for", lambda call: calls.append(call.kind) or launch_for(call))
+    calls, launch_for = [], run.launch_for
+    monkeypatch.setattr("attn_ops._ops.kernel.Guard.passes", lambda *call: False)  # so that each call is looked up
+    monkeypatch.setattr(run, "launch_for", lambda call: calls.append(call.kind) or launch_for(call))
     outcome(compiled_if(compiled, selective(lambda x: attn_ops.prefill(x, x, x).sin(), saved)))
     assert calls == ["attention"] * runs + ["backward"]

@@ -65,6 +65,16 @@ def load_function(image: bytes, name: str, device: int, shared_bytes: int) -> An
     return function
 
 
+@cache
+def _entry_point(name: bytes) -> Any:
+    """To call directly, with 64-bit arguments as ctypes' own types.
+
+    The bindings' wrappers are slower, and one has the driver write a tensor map at 16 bytes where it asks for 64.
+    """
+    error, address, _ = cu.cuGetProcAddress(name, 12000, 0)
+    return ctypes.CFUNCTYPE(ctypes.c_int)(_checked((error, address)))
+
+
 @lru_cache(maxsize=1024)
 def launcher(
     function: Any, grid: tuple[int, int], threads: int, shared_bytes: int, pdl: bool
@@ -82,23 +92,16 @@ def launcher(
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
-        return config
+        return ctypes.c_void_p(config.getPtr()), config  # which owns that memory
+
+    launch_kernel, handle = _entry_point(b"cuLaunchKernelEx"), ctypes.c_void_p(int(function))
 
     def start(stream: int, params: bytes) -> None:
-        pointer = ctypes.c_char_p(params + STRUCT_PADDING)
-        result = cu.cuLaunchKernelEx(config_for(stream), function, ctypes.addressof(pointer), 0)
-        if result[0]:
-            _checked(result)
+        arguments = ctypes.byref(ctypes.c_char_p(params + STRUCT_PADDING))
+        if error := launch_kernel(config_for(stream)[0], handle, arguments, None):
+            _checked((cu.CUresult(error),))
 
     return start
-
-
-@cache
-def _encode_tiled() -> Any:
-    """Called directly: the bindings' wrapper has it write to memory that is aligned to 16 bytes, and it asks for 64."""
-    error, address, _ = cu.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)
-    pointer, number = ctypes.c_void_p, ctypes.c_uint32
-    return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(_checked((error, address)))
 
 
 # The arguments after a tensor map's arrays, and the one before them.
@@ -116,7 +119,8 @@ _MapRoom, _UNIT_STEPS = ctypes.c_char * (128 + 64), array("I", [1] * 5).tobytes(
 def encode(tensor_map: TensorMap, address: int) -> bytes:
     _, sizes, strides, box = tensor_map
     room, arrays = _MapRoom(), (array("Q", sizes).tobytes(), array("Q", strides).tobytes(), array("I", box).tobytes())
-    gap = -(start := ctypes.addressof(room)) % 64
-    if error := _encode_tiled()(start + gap, _MAP_ELEMENT, len(box), address, *arrays, _UNIT_STEPS, *_MAP_FORM):
+    gap = -ctypes.addressof(room) % 64
+    first = ctypes.byref(room, gap), _MAP_ELEMENT, len(box), ctypes.c_void_p(address)
+    if error := _entry_point(b"cuTensorMapEncodeTiled")(*first, *arrays, _UNIT_STEPS, *_MAP_FORM):
         _checked((cu.CUresult(error),))
     return room.raw[gap : gap + 128]

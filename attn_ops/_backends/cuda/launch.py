@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from attn_ops._allocation import allocator
 from attn_ops._backends.cuda import driver
 from attn_ops._backends.cuda.layouts import has_aligned_rows, new_aligned_rows
 from attn_ops._backends.cuda.loader import starter
@@ -25,12 +26,12 @@ def _encoded(maps: list[TensorMap | None], p: Problem) -> bytes:
 def _prepare_aligned(outline: Problem) -> Fit:
     index = outline.q.device.index
     launches, scratch_bytes = make_plan(outline, gpu_of(index))
-    scratch_elements, pack_tensors = scratch_bytes // outline.q.element_size(), tensor_packer(outline)
+    new_scratch = allocator((scratch_bytes // outline.q.itemsize,), outline.q.dtype, outline.q.device)
     kernels = [(starter(each, index), each.maps, each.tail) for each in launches]
-    outline_layout = describe_layout(outline)
+    outline_layout, pack_tensors = describe_layout(outline), tensor_packer(outline)
 
     def run(kernels: list[tuple], p: Problem, out: Tensor, lse: Tensor | None) -> None:
-        scratch = p.q.new_empty(scratch_elements) if scratch_elements else None
+        scratch = new_scratch() if scratch_bytes else None
         tensors = pack_tensors(
             p, out.data_ptr(), 0 if lse is None else lse.data_ptr(), 0 if scratch is None else scratch.data_ptr()
         )

@@ -1,10 +1,11 @@
 """How TMA sees q, k and v: the boxes that one copy brings, in panels of 64 columns."""
 
+from math import prod
 from typing import NamedTuple
 
 from torch import Tensor
 
-from attn_ops._problem import Problem, key_dim, key_strides
+from attn_ops._problem import Problem, key_strides
 
 
 class TensorMap(NamedTuple):
@@ -32,16 +33,18 @@ def page_octets(cache: Tensor) -> int:
 
 def query_map(p: Problem, heads: int, tokens: int) -> TensorMap:
     seq, token, head, _ = p.token_strides(p.q)
-    sizes = (p.dim, p.heads, p.max_q_len, 1 if p.packed else p.batch)
+    *rows, all_heads, dim = p.q.shape
+    sizes = (dim, all_heads, p.max_q_len, 1 if p.packed else rows[0])
     return _tensor_map("q", sizes, (2 * head, 2 * token, 2 * seq), (64, heads, tokens, 1))
 
 
 def key_map(p: Problem, tensor: str, keys: int, interleaved: bool) -> TensorMap:
     """An `interleaved` box holds all the panels of its keys, 8 keys at a time."""
     cache = getattr(p, tensor)
-    size, (page, token, head, *_) = cache.element_size(), key_strides(cache)
-    pages, page_size, kv_heads = (1, *cache.shape[:2]) if cache.ndim == 3 else cache.shape[:3]
-    dim, token, head = key_dim(cache) * size // 2, token * size, head * size  # fp8 goes as 16-bit pairs
+    shape, strides, size = cache.shape, cache.stride(), cache.itemsize
+    pages, page_size, kv_heads, *row = (1, *shape) if len(shape) == 3 else shape
+    page, token, head = (0, *strides[:2]) if len(shape) == 3 else strides[:3]
+    dim, token, head = prod(row) * size // 2, token * size, head * size  # fp8 goes as 16-bit pairs
     if not interleaved:
         return _tensor_map(tensor, (dim, page_size, kv_heads, pages), (token, head, page * size), (64, keys, 1, 1))
     sizes = (64, 8, dim // 64, (pages - 1) * page_octets(cache) + page_size // 8, kv_heads)

@@ -1,0 +1,21 @@
+"""New tensors of one shape, for the buffers that every call needs."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from math import prod
+
+import torch
+from torch import Tensor
+
+from attn_ops._torch_private import current_gpu, empty_on_current_gpu
+
+
+@lru_cache(maxsize=256)
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """Each tensor is contiguous, and as `torch.empty` leaves it."""
+    empty, index = partial(torch.empty, *shape, dtype=dtype, device=device), device.index
+    if device.type != "cuda" or 0 in shape:
+        return empty
+    strides = tuple([prod(shape[dim + 1 :]) for dim in range(len(shape))])
+    is_filled = torch.are_deterministic_algorithms_enabled
+    return lambda: empty() if current_gpu() != index or is_filled() else empty_on_current_gpu(shape, strides, dtype)
