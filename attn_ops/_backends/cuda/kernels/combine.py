@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,8 +38,40 @@ def partial_row_bytes(v_dim: int) -> int:
     return 4 * stored_columns(v_dim) + 32
 
 
+class Scratch(NamedTuple):
+    """The jobs, and then room for each one's partial results."""
+
+    jobs: int
+    partials: int  # for each job
+    partial_rows: int  # in each of those
+    row_bytes: int
+
+    @property
+    def first_row(self) -> int:
+        return ceil_div(self.jobs * JOB_BYTES, self.row_bytes)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return (self.first_row + self.jobs * self.partials * self.partial_rows) * self.row_bytes
+
+
+def invariant_rows(tile_rows: int, ctas: int, row_bytes: int, most_bytes: int = MOST_SCRATCH_BYTES) -> int:
+    """The most that a tile's later splits can have between them."""
+    return most_bytes // (ctas * row_bytes) - tile_rows
+
+
+def cta_scratch(config: Any, ctas: int, tile_rows: int, rows: int, row_bytes: int) -> Scratch:
+    """For a kernel with a job for each CTA, in whose tiles at most `rows` are used.
+
+    A range leaves a partial result at either end. With `invariant`, it leaves all its splits of one tile.
+    """
+    if not config.invariant:
+        return Scratch(ctas, 2, rows, row_bytes)
+    return Scratch(ctas, 1, tile_rows + min(config.invariant_rows, (config.invariant_splits - 1) * rows), row_bytes)
+
+
 def first_row(p: Problem, jobs: int) -> int:
-    """Of the partial results, which follow the jobs."""
     return ceil_div(jobs * JOB_BYTES, partial_row_bytes(p.v_dim))
 
 

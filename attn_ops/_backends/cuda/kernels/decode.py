@@ -3,12 +3,10 @@
 from ctypes import c_int32
 from dataclasses import dataclass, replace
 
-import torch
-
 from attn_ops._backends.cuda import score_mod
-from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch, Plan
+from attn_ops._backends.cuda.attention_config import AttentionConfig, common_fields
+from attn_ops._backends.cuda.kernel import KernelLaunch, Plan
 from attn_ops._backends.cuda.kernels import combine
-from attn_ops._backends.cuda.layouts import key_layout, value_layout
 from attn_ops._backends.cuda.problem import FP8_FEATURES, MASK_FEATURES, sequences_of
 from attn_ops._backends.cuda.structs import Divisor, StreamK, divisor, stream_k, struct
 from attn_ops._backends.experiments import overridden
@@ -38,23 +36,13 @@ DecodeSchedule = struct(
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodeConfig(KernelConfig, score_mod.ScoreModFlags):
+class DecodeConfig(AttentionConfig):
     name = "decode"
 
-    element: torch.dtype
-    stored: torch.dtype
-    fp8: bool
     dim: int
     v_dim: int
-    k_packed: bool
-    v_transposed: bool
     whole_blocks: bool  # no 16 keys straddle pages
-    draft: bool
-    key_ranges: bool
-    invariant: bool
-    weight_shift: int
     rows: int
-    invariant_splits: int = 32  # the most
     team_warps: int = 4
     teams: int = 2
     stages: int = 2
@@ -86,21 +74,13 @@ def takes_many_passes(p: Problem) -> bool:
 
 
 def make_config(p: Problem, gpu: Gpu) -> DecodeConfig:
-    fp8 = p.stored_dtype != p.q.dtype
     config = DecodeConfig(
-        element=p.q.dtype,
-        stored=p.stored_dtype,
-        fp8=fp8,
         dim=p.dim,
         v_dim=p.v_dim,
-        k_packed=key_layout(p.k) == "x-packed",
-        v_transposed=value_layout(p.v) == "transposed",
         whole_blocks=p.block_table is None or p.page_size % 16 == 0,
-        draft=p.draft_mask is not None,
-        key_ranges=p.key_ranges is not None,
         invariant=p.batch_invariant,
-        weight_shift=11 if fp8 or p.q.dtype == torch.float16 else -4,
         rows=8 if p.max_q_len * p.group <= 8 else most_rows(p),
+        **common_fields(p, float16_shift=11, bfloat16_shift=-4),
         **score_mod.flags(p, may_fold=False),
     )
     sizes = (config, replace(config, teams=1), replace(config, teams=1, team_warps=2))
@@ -125,17 +105,15 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     max_splits = min(config.invariant_splits, ceil_div(p.capacity, INVARIANT_SPLIT_KEYS))
     tiling = list(map(divisor, (pack, tile_tokens, head_tiles, head_sets)))
 
-    def launches(part: range, jobs: int, rows: int, ctas_each: int) -> Plan:
-        first_row = combine.first_row(p, jobs)
-        line = stream_k(part, threads, ranges, first_row, partial_rows)
+    def launches(part: range, jobs: int, partials: int, ctas_each: int) -> Plan:
+        scratch = combine.Scratch(jobs, partials, partial_rows, row_bytes)
+        line = stream_k(part, threads, ranges, scratch.first_row, partial_rows)
         schedule = DecodeSchedule(line, *tiling, split_q_len, split_passes, max_splits)
         attend = KernelLaunch(config, (ceil_div(teams, cta_teams), 1), threads, shared_bytes, bytes(schedule))
-        return Plan(
-            [attend, combine.launch(p, jobs, config.weight_shift, ctas_each=ctas_each)], (first_row + rows) * row_bytes
-        )
+        return Plan([attend, combine.launch(p, jobs, config.weight_shift, ctas_each=ctas_each)], scratch.size)
 
     if not p.batch_invariant:
-        return launches(sequences, teams, 2 * teams * partial_rows, 1)
+        return launches(sequences, teams, 2, 1)
 
     # Each sequence has room for all the splits that it could have, so the batch runs in parts that bound the scratch.
     jobs_each, job_rows = split_passes * head_sets, max_splits * partial_rows
@@ -144,5 +122,5 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     for first in range(0, len(sequences), at_once):
         part = sequences[first : first + at_once]
         jobs = len(part) * jobs_each
-        plans.append(launches(part, jobs, jobs * job_rows, min(8, ceil_div(2 * gpu.sms, jobs))))
+        plans.append(launches(part, jobs, max_splits, min(8, ceil_div(2 * gpu.sms, jobs))))
     return Plan([launch for each in plans for launch in each.launches], plans[0].scratch_bytes)

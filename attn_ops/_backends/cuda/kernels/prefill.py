@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from attn_ops._backends.cuda import score_mod
-from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch, Plan
+from attn_ops._backends.cuda.attention_config import AttentionConfig, common_fields
+from attn_ops._backends.cuda.kernel import KernelLaunch, Plan
 from attn_ops._backends.cuda.kernels import classify, combine
 from attn_ops._backends.cuda.kernels.decode import HEAD_SIZES
 from attn_ops._backends.cuda.layouts import has_aligned_rows, key_layout, value_layout
@@ -49,27 +50,17 @@ class Order(IntEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrefillConfig(KernelConfig, score_mod.ScoreModFlags):
+class PrefillConfig(AttentionConfig):
     name = "prefill"
 
-    element: torch.dtype
-    stored: torch.dtype
-    fp8: bool
     dim: int  # rounded up to 16, as v_dim is to 8; TMA fills the rest with zeros
     v_dim: int
-    k_packed: bool
-    v_transposed: bool
-    draft: bool
-    key_ranges: bool
     dropout: bool
     masked: bool = False  # by attn_mask
     mask: torch.dtype = torch.bool
     mask_aligned: bool = False  # its rows begin at multiples of 16 bytes
-    weight_shift: int
     gather: bool  # keys come by cp.async, and not by TMA
     whole_tiles: bool  # it also has the orders that split no tile
-    invariant: bool  # splits follow from a sequence alone
-    invariant_splits: int = 32  # the most that a sequence has, for each set of heads
     invariant_blocks: int = 8  # the least in a split of a long sequence
     invariant_rows: int = 0  # the most that a tile's later splits have between them
     block_keys: int = 128
@@ -156,29 +147,22 @@ def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
 def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
     fp8, gather, cached = p.stored_dtype != p.q.dtype, _gathers(p), p.op != "prefill"
     config = PrefillConfig(
-        element=p.q.dtype,
-        stored=p.stored_dtype,
-        fp8=fp8,
         dim=16 * ceil_div(p.dim, 16),
         v_dim=combine.stored_columns(p.v_dim),
-        key_ranges=p.key_ranges is not None,
         dropout=bool(p.dropout_p),
-        k_packed=key_layout(p.k) == "x-packed",
-        v_transposed=value_layout(p.v) == "transposed",
-        draft=p.draft_mask is not None,
-        weight_shift=8 if fp8 or p.q.dtype == torch.float16 else -20,
         gather=gather,
         whole_tiles=not (gather or (cached and p.batch_invariant)),
         q_in_registers=fp8 and 64 < p.dim <= 128,
         invariant=p.batch_invariant and cached,
         **_tile_shape(p, gather),
+        **common_fields(p, float16_shift=8, bfloat16_shift=-20),
         **score_mod.flags(p, may_fold=True, may_offset=p.attn_mask is None or p.attn_mask.dtype == torch.bool),
     )
     if p.attn_mask is not None:
         config = replace(config, masked=True, mask=p.attn_mask.dtype, mask_aligned=has_aligned_rows(p.broadcast_mask))
     if config.invariant:
-        room = combine.MOST_SCRATCH_BYTES // (gpu.sms * combine.partial_row_bytes(p.v_dim))
-        config = replace(config, invariant_rows=room - config.tile_rows)
+        most_rows = combine.invariant_rows(config.tile_rows, gpu.sms, combine.partial_row_bytes(p.v_dim))
+        config = replace(config, invariant_rows=most_rows)
     depths = ((4, 2), (3, 2), (3, 1), (2, 2), (2, 1)) if gather and not fp8 else ((4, 2), (2, 2), (2, 1))
     sizes = (
         replace(config, block_keys=keys, stages=stages, q_stages=q_stages)
@@ -280,16 +264,13 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
         return finished(min(gpu.sms, most_tiles), combine.JOB_BYTES * (order == Order.COUNTER))
 
     rows = min(config.tile_rows, p.max_q_len * p.group)
-    later_rows = min(config.invariant_rows, (config.invariant_splits - 1) * rows)
-    partial_rows, partials = (config.tile_rows + later_rows, 1) if config.invariant else (rows, 2)
-    first_row = combine.first_row(p, gpu.sms)
+    scratch = combine.cta_scratch(config, gpu.sms, config.tile_rows, rows, combine.partial_row_bytes(p.v_dim))
     # A gang as wide as this never has an idle member. A wider one may pay where a lone KV head's keys overflow L2.
     widths = [1 if _has_tiny_prompts(p) else gcd(p.kv_heads, 4)]  # a tiny sequence is read by one CTA
     widths += [4] * (p.kv_heads % 2 and p.capacity > schedule.keys_in_l2 and p.max_q_len * p.group > config.tile_rows)
     for choice, width in enumerate(widths):
-        line = stream_k(sequences_of(p), SURVEY_THREADS, gpu.sms // width, first_row, partial_rows)
+        line = stream_k(sequences_of(p), SURVEY_THREADS, gpu.sms // width, scratch.first_row, scratch.partial_rows)
         schedule.gangs[choice] = Gangs(line, _scatter(gpu.sms // width), width.bit_length() - 1)
     schedule.gang_choices, schedule.costs = len(widths), _costs(config)
     finish = combine.launch(p, gpu.sms, config.weight_shift, tall=True, ctas_each=2 if rows > 32 else 1)
-    scratch_rows = first_row + partials * gpu.sms * partial_rows
-    return finished(gpu.sms, scratch_rows * combine.partial_row_bytes(p.v_dim), finish)
+    return finished(gpu.sms, scratch.size, finish)
