@@ -52,8 +52,14 @@ class Figures(NamedTuple):
 
 def _differentiate(model: Llama, tokens: Tensor, attention: Attention) -> Tensor:
     model.zero_grad()
-    positions = torch.arange(len(tokens), device=tokens.device)
-    loss = cross_entropy(model(tokens, positions, [attention] * model.config.layers, slice(None)), tokens.roll(-1))
+    cos, sin = (t[:, None].to(model.norm.weight.dtype) for t in model.rotary_tables(len(tokens)))
+    cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def with_rope(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k = (t * cos + t.roll(t.shape[-1] // 2, -1) * sin for t in (q, k))
+        return attention(q, k, v)
+
+    loss = cross_entropy(model(tokens, [with_rope] * model.config.layers, slice(None)), tokens.roll(-1))
     loss.backward()
     return loss
 
