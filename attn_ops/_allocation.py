@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from attn_ops._torch_private import current_gpu, empty_on_current_gpu
+from attn_ops._torch_private import current_gpu, empty_on_current_gpu, is_deterministic
 
 
 @lru_cache(maxsize=256)
@@ -17,5 +17,7 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     if device.type != "cuda" or 0 in shape:
         return empty
     strides = tuple([prod(shape[dim + 1 :]) for dim in range(len(shape))])
-    is_filled = torch.are_deterministic_algorithms_enabled
-    return lambda: empty() if current_gpu() != index or is_filled() else empty_on_current_gpu(shape, strides, dtype)
+    # In deterministic mode `torch.empty` fills the tensor.
+    return lambda: (
+        empty() if current_gpu() != index or is_deterministic() else empty_on_current_gpu(shape, strides, dtype)
+    )

@@ -105,11 +105,11 @@ class Problem(Options):
     out: Tensor | None = None  # the caller's buffer, with any strides; without one the output is new and contiguous
     with_lse: bool = False
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, arguments: dict[str, Any]) -> None:
         self.__dict__ = arguments  # the rest are the class's defaults, so an option costs only the calls that use it
 
     def replace(self, **changes: Any) -> "Problem":
-        return Problem(**(vars(self) | changes))
+        return Problem(vars(self) | changes)
 
     def signature(self) -> tuple:
         arguments = self.__dict__
@@ -234,14 +234,14 @@ def prefill_problem(
     cu_seqlens_k: Tensor | None = None,
     **options: Any,
 ) -> Problem:
-    if cu_seqlens_q is None and cu_seqlens_k is None:  # each argument makes the signature longer
-        return Problem(op="prefill", q=q, k=k, v=v, **options)
     cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    return Problem(op="prefill", q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **options)
+    if cu_seqlens_k is not None:  # each argument makes the signature longer
+        options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    return Problem({"op": "prefill", "q": q, "k": k, "v": v, **options})
 
 
 def decode_problem(q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, **options: Any) -> Problem:
-    return Problem(op="decode", q=q, k=k_cache, v=v_cache, seq_lens=seq_lens, **options)
+    return Problem({"op": "decode", "q": q, "k": k_cache, "v": v_cache, "seq_lens": seq_lens, **options})
 
 
 def paged_problem(
@@ -255,7 +255,9 @@ def paged_problem(
 ) -> Problem:
     if cu_seqlens_q is not None:
         options["cu_seqlens_q"] = cu_seqlens_q
-    return Problem(op="paged", q=q, k=k_cache, v=v_cache, block_table=block_table, seq_lens=seq_lens, **options)
+    return Problem(
+        {"op": "paged", "q": q, "k": k_cache, "v": v_cache, "block_table": block_table, "seq_lens": seq_lens, **options}
+    )
 
 
 def paged_into_problem(out: Tensor, *args: Any, **options: Any) -> Problem:

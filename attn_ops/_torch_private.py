@@ -59,6 +59,9 @@ empty_on_current_gpu: Callable[[tuple, tuple, torch.dtype], Tensor] = _optional(
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
 current_gpu: Callable[[], int] = _optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
+is_deterministic: Callable[[], bool] = _optional(
+    "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
 
 # A loop over the arguments in C++.
 any_requires_grad: Callable[..., bool] = _optional(
@@ -88,13 +91,18 @@ def ops_are_watched() -> bool:
     return not _thread_keys or bool(_thread_keys().raw_repr() & ~_USUAL_KEYS) or _autocast_is_on() or _profiler_is_on()
 
 
-# Compares a tensor's type, dispatch keys, dtype, device, sizes and strides with another's. Without it none passes.
-_Guards = _optional("torch:_C._dynamo.guards.TensorGuards", None)
-tensor_passes: Callable[[Any, Tensor], bool] = _Guards.check if _Guards else lambda guard, t: False
+_Guards = _optional("torch:_C._dynamo.guards.TensorGuards", None)  # Dynamo's, in C++. Without it nothing passes.
 
 
-def tensor_guard(t: Tensor) -> Any:
-    return _Guards and _Guards(t, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+def tensor_guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool]:
+    """Whether as many tensors have the types, dispatch keys, dtypes, devices, sizes and strides of these."""
+    if _Guards is None:
+        return lambda *others: False
+    guard = partial(_Guards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    if len({*map(id, tensors)}) == len(tensors):
+        return guard(*tensors).check
+    guards = [*map(guard, tensors)]  # one guard refuses a tensor that comes twice
+    return lambda *others: all(map(_Guards.check, guards, others))
 
 
 # Unlike SDPA, it gives lse. Without it the torch backend takes its general path.

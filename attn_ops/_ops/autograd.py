@@ -6,7 +6,7 @@ from itertools import compress
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from attn_ops._ops import backward, mutating  # noqa: F401  (their kernels must be registered first)
@@ -110,7 +110,7 @@ def _is_recorded(name: str, args: tuple, options: dict) -> bool:
         tensors = (t for t in (*args, *options.values()) if isinstance(t, Tensor))
         if any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
             raise NotImplementedError(f"attn::{name} has no forward-mode derivative")
-    return torch.is_grad_enabled() and any_requires_grad(*args, **options)
+    return is_grad_enabled() and any_requires_grad(*args, **options)
 
 
 def _register(name: str, recorded: Callable[[torch.DispatchKeySet, tuple, dict], Any]) -> None:
@@ -118,7 +118,7 @@ def _register(name: str, recorded: Callable[[torch.DispatchKeySet, tuple, dict],
     call, real = _below_autograd(name), REAL_KERNELS[name]
 
     def kernel(keyset: torch.DispatchKeySet, *args: Any, **options: Any) -> Any:
-        if _is_recorded(name, args, options):
+        if (is_grad_enabled() or forward_ad_level() >= 0) and _is_recorded(name, args, options):
             return recorded(keyset, args, options)
         return real(*args, **options) if keyset.raw_repr() in _PLAIN_KEYSETS else call(keyset, args, options)
 

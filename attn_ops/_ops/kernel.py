@@ -2,38 +2,41 @@
 
 from collections.abc import Callable, Mapping
 from itertools import compress
+from math import gcd
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
 from attn_ops._ops import run
-from attn_ops._problem import NOT_TENSORS, Call
-from attn_ops._torch_private import tensor_guard, tensor_passes
+from attn_ops._problem import Call
+from attn_ops._torch_private import tensor_guard
 
 NO_REPEAT = object()
 
-_misalignment, _address = (15).__and__, Tensor.data_ptr
+
+def _are_aligned(*values: Any) -> bool:
+    return not any(t.data_ptr() % 16 for t in values if isinstance(t, Tensor))
 
 
-class Guard:
-    """Passes only arguments that have the types, the dispatch keys and the signature of these. It holds no tensor."""
+def make_guard(args: tuple, options: Mapping[str, Any]) -> Callable[[tuple, Mapping[str, Any]], bool]:
+    """It passes only arguments with the types, the dispatch keys and the signature of these, and holds no tensor."""
+    count, names, values = len(args), [*options], (*args, *options.values())
+    is_other = [not isinstance(value, Tensor) for value in values]
+    tensors_of = itemgetter(*(at for at, other in enumerate(is_other) if not other))
+    others, are_alike = [*compress(values, is_other)], tensor_guard(tensors_of(values))
+    types, address = [*map(type, others)], Tensor.data_ptr
 
-    def __init__(self, args: tuple, options: Mapping[str, Any]) -> None:
-        values = (*args, *options.values())
-        self._form = [*options, *map(type, values)]
-        self._is_other = [type(value) in NOT_TENSORS for value in values]
-        self._is_tensor = [not is_other for is_other in self._is_other]
-        tensors, self._others = [*compress(values, self._is_tensor)], [*compress(values, self._is_other)]
-        self._guards, self._misalignments = [*map(tensor_guard, tensors)], [*map(_misalignment, map(_address, tensors))]
+    def passes(args: tuple, options: Mapping[str, Any]) -> bool:
+        if len(args) != count or [*options] != names:
+            return False
+        values = (*args, *options.values()) if names else args
+        if others and ([*map(type, given := [*compress(values, is_other)])] != types or given != others):
+            return False
+        tensors = tensors_of(values)
+        return are_alike(*tensors) and not gcd(*map(address, tensors)) % 16
 
-    def passes(self, args: tuple, options: Mapping[str, Any]) -> bool:
-        values = (*args, *options.values())
-        return (
-            [*options, *map(type, values)] == self._form
-            and all(map(tensor_passes, self._guards, tensors := [*compress(values, self._is_tensor)]))
-            and [*compress(values, self._is_other)] == self._others
-            and [*map(_misalignment, map(_address, tensors))] == self._misalignments
-        )
+    return passes
 
 
 class RealKernel:
@@ -49,15 +52,16 @@ class RealKernel:
     def repeat(self, args: tuple, options: Mapping[str, Any]) -> Any:
         """Runs the call if it is like the last."""
         guard, settings, launch = run.memo_for(self) or (None, None, None)
-        if guard and guard.passes(args, options) and run.settings_of(call := self.lower(*args, **options)) == settings:
+        if guard and guard(args, options) and run.settings_of(call := self.lower(*args, **options)) == settings:
             return self.execute(call, launch)
         return NO_REPEAT
 
     def run_anew(self, args: tuple, options: Mapping[str, Any]) -> Any:
         call, latest = self.lower(*args, **options), run.memo_for(self)
         launch = run.launch_for(call)
-        if latest and latest[2] is launch:  # only what has come twice is worth a guard
-            latest[:] = Guard(args, options), run.settings_of(call), launch
+        # Only what has come twice is worth a guard, and only aligned tensors pass one.
+        if latest and latest[2] is launch and _are_aligned(*args, *options.values()):
+            latest[:] = make_guard(args, options), run.settings_of(call), launch
         else:
             latest[:] = None, None, launch
         return self.execute(call, launch)

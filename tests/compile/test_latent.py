@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.recording import look_up_every_call
 from support.traced_calls import fresh_compiler  # noqa: F401
 
 import attn_ops
@@ -33,7 +34,7 @@ def test_only_the_keys_first_elements_count_and_the_signature_tells(values, late
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled_code_passes_the_view_and_no_copy(device, monkeypatch, dynamic):
     seen, launch_for = [], run.launch_for
-    monkeypatch.setattr("attn_ops._ops.kernel.Guard.passes", lambda *call: False)  # so that each call is looked up
+    look_up_every_call(monkeypatch)
     monkeypatch.setattr(run, "launch_for", lambda c: (isinstance(c, Problem) and seen.append(c), launch_for(c))[1])
 
     def step(q, k, layers, slots, table, lengths, out):

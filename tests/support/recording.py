@@ -4,6 +4,12 @@ import pytest
 import torch
 
 from attn_ops._ops import run
+from attn_ops._ops.kernel import NO_REPEAT, RealKernel
+
+
+def look_up_every_call(monkeypatch):
+    """Sends even one that repeats the last through `run.launch_for`."""
+    monkeypatch.setattr(RealKernel, "repeat", lambda *call: NO_REPEAT)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from support.recording import look_up_every_call
 from support.traced_calls import fresh_compiler  # noqa: F401
 from torch.func import grad, grad_and_value, jacrev, jvp, vjp, vmap
 from torch.testing import assert_close
@@ -80,7 +81,7 @@ def test_per_sample_gradients(monkeypatch, mapped, shared, launches, dim):
 
     wanted = [by_autograd(function, *parts(sample)) for sample in samples]
     calls, launch_for = [], run.launch_for
-    monkeypatch.setattr("attn_ops._ops.kernel.Guard.passes", lambda *call: False)  # so that each call is looked up
+    look_up_every_call(monkeypatch)
     monkeypatch.setattr(run, "launch_for", lambda call: calls.append(call.kind) or launch_for(call))
     in_dims = parts({name: dim if name in mapped else None for name in stacked})
     gradients, values = vmap(grad_and_value(function), in_dims)(*parts(stacked))

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from support.recording import look_up_every_call
 from support.traced_calls import assert_same, fresh_compiler  # noqa: F401
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -94,7 +95,7 @@ def test_a_second_backward_pass_and_nested_checkpoints():
 @pytest.mark.parametrize(("saved", "runs"), [("attention", 1), ("nothing", 2)])
 def test_saving_prefill_with_lse_runs_the_forward_pass_once(monkeypatch, saved, runs, compiled):
     calls, launch_for = [], run.launch_for
-    monkeypatch.setattr("attn_ops._ops.kernel.Guard.passes", lambda *call: False)  # so that each call is looked up
+    look_up_every_call(monkeypatch)
     monkeypatch.setattr(run, "launch_for", lambda call: calls.append(call.kind) or launch_for(call))
     outcome(compiled_if(compiled, selective(lambda x: attn_ops.prefill(x, x, x).sin(), saved)))
     assert calls == ["attention"] * runs + ["backward"]

@@ -4,6 +4,7 @@ import ctypes
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from ctypes import byref, c_char_p
 from functools import cache, lru_cache
 from typing import Any, TypeVar, cast
 
@@ -97,8 +98,7 @@ def launcher(
     launch_kernel, handle = _entry_point(b"cuLaunchKernelEx"), ctypes.c_void_p(int(function))
 
     def start(stream: int, params: bytes) -> None:
-        arguments = ctypes.byref(ctypes.c_char_p(params + STRUCT_PADDING))
-        if error := launch_kernel(config_for(stream)[0], handle, arguments, None):
+        if error := launch_kernel(config_for(stream)[0], handle, byref(c_char_p(params + STRUCT_PADDING)), None):
             _checked((cu.CUresult(error),))
 
     return start
@@ -120,7 +120,7 @@ def encode(tensor_map: TensorMap, address: int) -> bytes:
     _, sizes, strides, box = tensor_map
     room, arrays = _MapRoom(), (array("Q", sizes).tobytes(), array("Q", strides).tobytes(), array("I", box).tobytes())
     gap = -ctypes.addressof(room) % 64
-    first = ctypes.byref(room, gap), _MAP_ELEMENT, len(box), ctypes.c_void_p(address)
+    first = byref(room, gap), _MAP_ELEMENT, len(box), ctypes.c_void_p(address)
     if error := _entry_point(b"cuTensorMapEncodeTiled")(*first, *arrays, _UNIT_STEPS, *_MAP_FORM):
         _checked((cu.CUresult(error),))
     return room.raw[gap : gap + 128]
