@@ -71,10 +71,6 @@ def cta_scratch(config: Any, ctas: int, tile_rows: int, rows: int, row_bytes: in
     return Scratch(ctas, 1, tile_rows + min(config.invariant_rows, (config.invariant_splits - 1) * rows), row_bytes)
 
 
-def first_row(p: Problem, jobs: int) -> int:
-    return ceil_div(jobs * JOB_BYTES, partial_row_bytes(p.v_dim))
-
-
 def launch(p: Problem, jobs: int, weight_shift: int, tall: bool = False, ctas_each: int = 1) -> KernelLaunch:
     """`tall` tiles have too many rows to read with few threads, a few bytes at a time."""
     config = CombineConfig(element=p.q.dtype, v_dim=stored_columns(p.v_dim))

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from attn_ops._backends.cuda import score_mod
+from attn_ops._backends.cuda.attention_config import AttentionConfig, common_fields
 from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch, Plan
 from attn_ops._backends.cuda.kernels import combine
 from attn_ops._backends.cuda.layouts import key_layout
@@ -37,20 +38,13 @@ MlaSchedule = struct(
 
 
 @dataclass(frozen=True, kw_only=True)
-class MlaConfig(KernelConfig, score_mod.ScoreModFlags):
+class MlaConfig(AttentionConfig):
     name = "mla"
 
-    element: torch.dtype
-    stored: torch.dtype
-    fp8: bool
-    draft: bool
-    weight_shift: int
     tma: bool  # runs of 8 keys lie together
-    invariant: bool  # splits follow from a sequence alone
     invariant_rows: int  # the most that a tile's later splits have between them
     paired: bool  # clusters of two CTAs have the same keys, and load them together
     handover: int  # the step of a block's scores, of 31, at which the last block's output may start; -1 for at once
-    invariant_splits: int = 32
     v_dim: int = HEAD_SIZES[1]
 
     @property
@@ -95,18 +89,14 @@ def partial_row_bytes(p: Problem) -> int:
 def make_config(p: Problem, gpu: Gpu, pairs: bool) -> MlaConfig:
     fp8 = p.stored_dtype != p.q.dtype
     tma = not fp8 and p.page_size % 8 == 0 and page_octets(p.k) > 0
-    room = MOST_SCRATCH_BYTES // (gpu.sms * partial_row_bytes(p))
+    invariant_rows = combine.invariant_rows(TILE_ROWS, gpu.sms, partial_row_bytes(p), MOST_SCRATCH_BYTES)
     config = MlaConfig(
-        element=p.q.dtype,
-        stored=p.stored_dtype,
-        fp8=fp8,
-        draft=p.draft_mask is not None,
-        weight_shift=11 if fp8 or p.q.dtype == torch.float16 else -24,
         tma=tma,
         paired=tma and pairs,
         handover=-1 if fp8 else 28,
         invariant=p.batch_invariant,
-        invariant_rows=p.batch_invariant * (room - TILE_ROWS),
+        invariant_rows=p.batch_invariant * invariant_rows,
+        **common_fields(p, float16_shift=11, bfloat16_shift=-24),
         **score_mod.flags(p, may_fold=True),
     )
     return overridden("mla", config)
@@ -159,14 +149,12 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     tile_tokens, gang = TILE_ROWS // pack, _gang(p, pack, gpu.sms)
     config = make_config(p, gpu, _pairs(p, pack, gang))
     ctas, rows = gpu.sms // gang * gang, min(tile_tokens, p.max_q_len) * pack
+    scratch = combine.cta_scratch(config, ctas, TILE_ROWS, rows, partial_row_bytes(p))
 
-    later_rows = min(config.invariant_rows, (config.invariant_splits - 1) * rows)
-    partial_rows, partials = (TILE_ROWS + later_rows, 1) if config.invariant else (rows, 2)
-    first_row = ceil_div(ctas * combine.JOB_BYTES, partial_row_bytes(p))
     units = ceil_div(_tiles(p.heads, pack, max(1, ceil_div(p.tokens, p.batch))), gang)
     parts, (early_runs, run_keys) = ctas // gang // (p.batch * units), _prefetch(p, rows)
     schedule = MlaSchedule(
-        stream_k(sequences_of(p), THREADS, ctas // gang, first_row, partial_rows),
+        stream_k(sequences_of(p), THREADS, ctas // gang, scratch.first_row, scratch.partial_rows),
         *map(divisor, (pack, tile_tokens, ceil_div(p.heads, pack), gang, p.batch, units, max(parts, 1))),
         may_fix=parts > 0,
         early_runs=early_runs,
@@ -178,4 +166,4 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     maps = (partial(key_map, tensor="k", keys=8, interleaved=True) if config.tma else None,)
     attend = KernelLaunch(config, (ctas, 1), THREADS, config.shared_bytes, bytes(schedule), maps)
     finish = _combine_launch(config, p, ctas, rows)
-    return Plan([attend, finish], (first_row + partials * ctas * partial_rows) * partial_row_bytes(p))
+    return Plan([attend, finish], scratch.size)
