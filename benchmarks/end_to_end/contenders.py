@@ -178,7 +178,7 @@ def flashinfer(work: Workload) -> Runner:
     """Its plan runs at every step."""
     caches, first_pages = _pages(work)
     has_fa3 = torch.cuda.get_device_capability() == (9, 0) and max(work.counts) > 1
-    backends = ["fa2"] if not has_fa3 else ["fa3"] if work.is_prompt else ["fa2", "fa3"]
+    backends = ["fa2", "fa3"] if has_fa3 else ["fa2"]
     forms = {backend: _flashinfer_form(work, first_pages, backend) for backend in backends}
 
     def planned(backend: str) -> Attend:
