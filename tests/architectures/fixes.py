@@ -16,6 +16,7 @@ FIXES = {
     "gemma3n": {"num_kv_shared_layers": 0},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "xmod": {"default_language": "en_XX"},
+    "dory": {"initializer_range": 0.2},  # its scores grow as a weight over this, squared
     "sam3_lite_text": {"use_repmixer_blocks": False},
     "step3p7": {"sliding_window": 6},
     "vitpose|mgp-str": {"image_size": [64, 64]},
