@@ -107,12 +107,12 @@ def _distances(results, wanted):
     return torch.tensor([(a - b).norm() / (b.norm() + 1e-9) for a, b in zip(ours, theirs, strict=True)])
 
 
-def _is_unstable(eager, use, results):
-    """Which results move when eager's own weights do by a rounding error, as after a top-k among near ties."""
+def _drift(eager, use, results):
+    """How far each result moves when eager's own weights do by a rounding error, as after a top-k among near ties."""
     nudged = copy.deepcopy(eager)
     for weight in filter(torch.is_floating_point, nudged.parameters()):
         weight *= 1 + 1e-6 * torch.randn_like(weight)
-    return _distances(_run(use, nudged), results) > TOLERANCE
+    return _distances(_run(use, nudged), results)
 
 
 def _describe(error):
@@ -148,10 +148,11 @@ def compare(name):
             notes.append(name)
             continue
         of_sdpa = of_sdpa or _results(kind, config, None, eager, wanted)  # by default, the parts that can use sdpa do
-        is_close |= _distances(ours[name], of_sdpa[name]) <= TOLERANCE
+        nearest = torch.minimum(distances, _distances(ours[name], of_sdpa[name]))
+        is_close = nearest <= TOLERANCE
         if is_close.all():
             notes.append(f"{name} (differs from eager as sdpa does)")
-        elif is_close.any() and (is_close | _is_unstable(eager, use, results)).all():
+        elif is_close.any() and (is_close | (nearest <= 10 * _drift(eager, use, results))).all():
             notes.append(f"{name} (differs from both only where eager is unstable)")
         else:
             return Verdict("wrong", sdpa, f"{name} is off by {distances.max():.2g}")

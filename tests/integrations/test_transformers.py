@@ -402,6 +402,12 @@ def test_bidirectional_layers_that_call_themselves_causal():
     assert transformers.AttentionInterface()["attn_ops"](module, q, q, v, None)[0].flatten().tolist() == [1, 1, 1]
 
 
+def test_without_a_mask_a_bidirectional_layer_has_no_window():
+    q, v = torch.zeros(1, 1, 3, 8), torch.arange(3.0).view(1, 1, 3, 1)
+    out, _ = transformers.AttentionInterface()["attn_ops"](None, q, q, v, None, is_causal=False, sliding_window=1)
+    assert out.flatten().tolist() == [1, 1, 1]
+
+
 def test_layers_that_share_a_steps_mask_keep_their_own_options():
     attend, mask = transformers.AttentionInterface()["attn_ops"], transformers.AttentionMaskInterface()["attn_ops"]
     q, (k, v), band = torch.randn(1, 2, 1, 8), torch.randn(2, 1, 2, 5, 8), mask(1, 1, 5, 4)

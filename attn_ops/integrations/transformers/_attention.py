@@ -28,7 +28,8 @@ def _band_without_mask(module: Any, query: Tensor, shape: Shape, arguments: dict
         raise NotImplementedError(
             f"this model gives causal attention {shape[2]} queries, {shape[3]} keys and no mask to align them by"
         )
-    window = arguments.get("sliding_window")
+    # Bidirectional and with no mask, eager and sdpa see every key. DiffusionGemma's decoder still names a window.
+    window = arguments.get("sliding_window") if causal or arguments.get("cu_seq_lens_q") is not None else None
     reach = -1 if window is None else window - 1
     return Band(shape, query.dtype, query.device, causal, reach, -1 if causal else reach)
 
