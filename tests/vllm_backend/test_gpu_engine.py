@@ -127,18 +127,40 @@ def test_an_fp8_cache(serve, tmp_path, device):
     assert_agrees(serve("full", chat, kv_cache_dtype="fp8"), tmp_path, device, attention="fp8_cache")
 
 
-def test_speculation(serve, tmp_path, device):
+def test_layers_that_share_a_cache(serve, tmp_path, device):
+    layers = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    heads = {"num_key_value_heads": 2, "head_dim": 128, "global_head_dim": 128, "sliding_window": 20}
+    save_model(tmp_path, "gemma4_text", hidden_size_per_layer_input=0, **layers, **heads)
+    loading = {"enable_weights_track": False}  # vLLM gives those layers a norm for keys, which is unused and not saved
+    assert_agrees(serve("full", chat, model_loader_extra_config=loading), tmp_path, device)
+
+
+def chat_with_drafts(engine):
+    """Also gives the share of drafted tokens that were accepted."""
+    results = chat(engine)
+    counts = {metric.name: getattr(metric, "value", None) for metric in engine.get_metrics()}
+    return results, counts["vllm:spec_decode_num_accepted_tokens"] / counts["vllm:spec_decode_num_draft_tokens"]
+
+
+def test_a_draft_model(serve, tmp_path, device):
     """The model drafts for itself, so a drafter that attends rightly has nearly all of its tokens accepted."""
-
-    def requests(engine):
-        results = chat(engine)
-        return results, {metric.name: getattr(metric, "value", None) for metric in engine.get_metrics()}
-
     save_model(tmp_path, "qwen3")
-    drafter = {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 3}
-    drafter["attention_backend"] = "CUSTOM"
-    results, counts = serve("piecewise", requests, speculative_config=drafter, disable_log_stats=False)
-    assert counts["vllm:spec_decode_num_accepted_tokens"] > 0.8 * counts["vllm:spec_decode_num_draft_tokens"]
+    drafter = {"method": "draft_model", "model": str(tmp_path), "attention_backend": "CUSTOM"}
+    drafter["num_speculative_tokens"] = 3
+    results, accepted = serve("piecewise", chat_with_drafts, speculative_config=drafter, disable_log_stats=False)
+    assert accepted > 0.8
+    assert_agrees(results, tmp_path, device)
+
+
+def test_drafts_of_uneven_lengths_in_full_graphs(serve, tmp_path, device):
+    save_model(tmp_path, "qwen3")
+    ngrams = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    results, accepted = serve("full", chat_with_drafts, speculative_config=ngrams, disable_log_stats=False)
+    assert accepted < 1  # so the cache had rejected keys
     assert_agrees(results, tmp_path, device)
 
 
@@ -163,8 +185,8 @@ def test_an_encoder_on_long_texts_and_on_hundreds_of_tiny_ones(serve, tmp_path, 
     assert_as_close(ours, expected(torch.float32), expected(torch.bfloat16))
 
 
-def test_batch_invariance(serve, tmp_path, device, monkeypatch):
-    """This comes last, because vLLM replaces some of PyTorch's kernels for good."""
+def test_batch_invariance(serve, tmp_path, monkeypatch):
+    """This comes last, because vLLM replaces some of PyTorch's GPU kernels for good."""
 
     def requests(engine):
         prompts = random_prompts(700, 1, 60, 200)
@@ -175,4 +197,4 @@ def test_batch_invariance(serve, tmp_path, device, monkeypatch):
     whole = {"enable_chunked_prefill": False, "enable_prefix_caching": False, "max_num_batched_tokens": 1024}
     together, alone = serve("eager", requests, **whole)
     assert_same_bits(logprobs_of_engine(together), logprobs_of_engine(alone))
-    assert_agrees(together, tmp_path, device)
+    assert_agrees(together, tmp_path, "cpu")
