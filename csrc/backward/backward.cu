@@ -11,12 +11,14 @@ extern "C" __global__ __launch_bounds__(ROW_THREADS) void attn_ops_backward_begi
     const __grid_constant__ BackwardParams params) {
   pdl_launch_dependents();
   pdl_wait();
-  NO_UNROLL for (i64 i = i64(blockIdx.x) * ROW_THREADS + threadIdx.x; i < params.layout.counters; i += i64(gridDim.x) * ROW_THREADS)
+  NO_UNROLL for (i64 i = i64(blockIdx.x) * ROW_THREADS + threadIdx.x; i < params.layout.counters;
+                 i += i64(gridDim.x) * ROW_THREADS)
     params.tensors.counters[i] = 0;
   find_statistics(params);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void attn_ops_backward(const __grid_constant__ BackwardParams params) {
+extern "C" __global__ __launch_bounds__(THREADS,
+                                        1) void attn_ops_backward(const __grid_constant__ BackwardParams params) {
   extern __shared__ __align__(1024) char storage[];
   BackwardShared& shared = *reinterpret_cast<BackwardShared*>(storage);
   int warp = uniform(threadIdx.x / 32);
@@ -44,8 +46,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attn_ops_backward(const
   }
 }
 
-extern "C" __global__ __launch_bounds__(ROW_THREADS)
-void attn_ops_backward_sum_splits(const __grid_constant__ BackwardParams params) {
+extern "C" __global__ __launch_bounds__(ROW_THREADS) void attn_ops_backward_sum_splits(
+    const __grid_constant__ BackwardParams params) {
   pdl_launch_dependents();
   pdl_wait();
   i64 first = (i64(blockIdx.x) * ROW_THREADS + threadIdx.x) * 8;

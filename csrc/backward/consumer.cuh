@@ -27,7 +27,8 @@ INLINE void sum_over_tiles(auto& role, const Job& job, int iterations, u32& use)
   Range clear = {key + 64 - uniform(job.keys.window.end), key + 1 - uniform(job.keys.window.first)};
   if (key < live.first || key + 64 > live.end) {
     Range rows = {role.first_key(), role.first_key() + 64};
-    zero_unless(shared.k, shared.v, rows, role.rank, [&](int row) { return row >= live.first - block_key && row < live.end - block_key; });
+    zero_unless(shared.k, shared.v, rows, role.rank,
+                [&](int row) { return row >= live.first - block_key && row < live.end - block_key; });
     clear.end = 0;
   }
   int number = uniform(job.first_iteration), kv_head = uniform(job.kv_head);

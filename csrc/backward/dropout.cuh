@@ -24,5 +24,3 @@ INLINE ScoreBits find_kept(const Problem& p, const Job& job, const Iteration& at
   }
   return kept;
 }
-
-INLINE float if_kept(const ScoreBits& kept, int i, float x) { return !Config::DROPOUT || kept[i] ? x : 0; }

@@ -17,6 +17,16 @@ INLINE u32 true_bits(uint4 chunk) {
   return bits;
 }
 
+// Lane l has 16 keys' bits for row l, and above them for row l + 32. Gives a word of `ScoreBits`.
+INLINE u32 transpose_bits(u32 rows) {
+  u32 word = 0;
+  UNROLL for (int n = 0; n < 8; ++n) {
+    u32 fetched = __shfl_sync(ALL_LANES, rows, n / 2 * 8 + n % 2 + first_query_of_thread());
+    word |= (fetched >> lane_id() / 4 & 0x01010101) << n;
+  }
+  return word;
+}
+
 struct TileMask {
   const Problem& p;
   const Job& job;
@@ -30,8 +40,8 @@ struct TileMask {
 
   INLINE int first_key() const { return job.block * BLOCK_KEYS + first_key_of_warp(); }
   INLINE const char* entries_of(int row) const {
-    return p.tensors.attn_mask + p.layout.attn_mask(job.seq, 0, at.head) +
- u64(u32(min(at.query + row, job.q_len - 1))) * u32(p.layout.attn_mask.token);
+    u32 query = min(at.query + row, job.q_len - 1), stride = p.layout.attn_mask.token;
+    return p.tensors.attn_mask + p.layout.attn_mask(job.seq, 0, at.head) + u64(query) * stride;
   }
 
   // As 8x8 matrices, whose rows are swizzled to spare bank conflicts. `first_row` is a multiple of 16.
@@ -41,7 +51,7 @@ struct TileMask {
   }
 
   INLINE void start_reading() const {
-    if (STAGED && applies()) {
+    if (STAGED && flags & Step::PARTIAL) {
       int row = lane_id() / MASK_CHUNKS, chunk = lane_id() % MASK_CHUNKS;
       int key = first_key() < job.k_len ? first_key() : 0;  // keys past the end are hidden anyway
       int bytes_left = min(job.k_len - key, 16) * bytes_of(MASK) - 16 * chunk;
@@ -56,15 +66,17 @@ struct TileMask {
 
   // These two give a bit for each of the warp's keys, in the lane's row from `first_row`.
   INLINE u32 in_bool_mask(int first_row) const {
-    auto bits_of = [&](int chunk) { return true_bits(*reinterpret_cast<const uint4*>(staged(first_row, lane_id(), chunk))); };
+    auto bits_of = [&](int chunk) {
+      return true_bits(*reinterpret_cast<const uint4*>(staged(first_row, lane_id(), chunk)));
+    };
     if constexpr (Config::ALIGNED_MASK) return bits_of(0);
     else return (bits_of(0) | bits_of(1) << 16) >> u64(entries_of(first_row + lane_id())) % 16;
   }
   INLINE u32 in_range(int first_row) const {
     int query = at.query + first_row + lane_id();
     Range keys = job.keys.seen_by(query);
-    if constexpr (Config::KEY_RANGES)
-      keys = keys & key_range_of(p, job.seq, (p.tensors.cu_seqlens_q ? job.first_token : 0) + min(query, job.q_len - 1));
+    int token = (p.tensors.cu_seqlens_q ? job.first_token : 0) + min(query, job.q_len - 1);
+    if constexpr (Config::KEY_RANGES) keys = keys & key_range_of(p, job.seq, token);
     auto below = [&](int key) { return (1u << clamp(key - first_key(), 0, 16)) - 1; };
     return below(max(keys.end, 0)) & ~below(keys.first);
   }
@@ -73,12 +85,11 @@ struct TileMask {
     if (SPARSE && applies()) {
       if constexpr (STAGED) wait_for_all_copies(), __syncwarp();
       UNROLL for (int word = 0; word < TILE_ROWS / 64; ++word) {
-        u32 rows = ~0u, &bits = seen.words[word];  // each lane has two rows
-        if constexpr (STAGED && !ADDITIVE) rows = __byte_perm(in_bool_mask(64 * word), in_bool_mask(64 * word + 32), 0x5410);
+        u32 rows = ~0u;
+        if (STAGED && !ADDITIVE && flags & Step::PARTIAL)
+          rows = __byte_perm(in_bool_mask(64 * word), in_bool_mask(64 * word + 32), 0x5410);
         if (flags & Step::EDGE) rows &= in_range(64 * word) | in_range(64 * word + 32) << 16;
-        if (ADDITIVE && !(flags & Step::EDGE)) bits = ~0u;
-        else UNROLL for (int n = 0; n < 8; ++n)
-          bits |= (__shfl_sync(ALL_LANES, rows, n / 2 * 8 + n % 2 + first_query_of_thread()) >> lane_id() / 4 & 0x01010101) << n;
+        seen.words[word] = ADDITIVE && !(flags & Step::EDGE) ? ~0u : transpose_bits(rows);
       }
       seen.pin();
     }
@@ -87,8 +98,8 @@ struct TileMask {
   // For the thread's values 8 j to 8 j + 7.
   INLINE void get_biases(int j, float (&biases)[8]) const {
     if constexpr (STAGED) {
-      u32 pairs[4];
-      load_matrices_transposed(pairs, shared_address(staged(16 * j, lane_id() / 16 * 8 + lane_id() % 8, lane_id() / 8 % 2)));
+      u32 pairs[4] = {}, row = shared_address(staged(16 * j, lane_id() / 16 * 8 + lane_id() % 8, lane_id() / 8 % 2));
+      if (flags & Step::PARTIAL) load_matrices_transposed(pairs, row);
       UNROLL for (int i = 0; i < 8; ++i) biases[i] = widen<MASK>(pairs[i / 2] >> i % 2 * 16);
     } else {
       UNROLL for (int i = 0; i < 8; ++i) {

@@ -39,9 +39,10 @@ struct BackwardLayout {
   Divisor band;  // blocks of a chain that run together
   Range sequences;
   int tokens, counters;
-  int splits;   // among which a block's iterations are dealt
-  int causal;   // whether later blocks have fewer queries
-  int spacing;  // tickets from a block to the next of its chain, times its iterations
+  int splits;        // among which a block's iterations are dealt
+  int causal;        // whether later blocks have fewer queries
+  int spacing;       // tickets from a block to the next of its chain, times its iterations
+  int pool_spacing;  // the same, where chains of several sequences take turns
   float scale;
 };
 

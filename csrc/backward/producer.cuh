@@ -22,7 +22,8 @@ INLINE u32 flags_of(float2 (&rows)[TILE_ROWS / 32]) {
   return __reduce_or_sync(ALL_LANES, flags);
 }
 
-INLINE void load_tile(const BackwardParams& params, BackwardShared& shared, const Job& job, Iteration at, u32 use, Step step) {
+INLINE void load_tile(const BackwardParams& params, BackwardShared& shared, const Job& job, Iteration at, u32 use,
+                      Step step) {
   const float2* statistics = params.tensors.statistics + i64(at.head) * params.layout.tokens + job.first_token;
   float2 rows[TILE_ROWS / 32];
   UNROLL for (int i = 0; i < TILE_ROWS / 32; ++i) {
@@ -42,7 +43,8 @@ INLINE void load_tile(const BackwardParams& params, BackwardShared& shared, cons
   if constexpr (SPARSE) {
     step.flags |= flags_of(rows);
     shared.step_ring.wait_until_free(use);
-    if (lane_id() == 0) shared.steps[use % QUEUE_STEPS].number = step.number, shared.steps[use % QUEUE_STEPS].flags = step.flags;
+    if (lane_id() == 0)
+      shared.steps[use % QUEUE_STEPS].number = step.number, shared.steps[use % QUEUE_STEPS].flags = step.flags;
   }
   UNROLL for (int i = 0; i < TILE_ROWS / 32; ++i) {
     shared.lse[stage][32 * i + lane_id()] = rows[i].x;
@@ -58,14 +60,17 @@ INLINE void load_tiles(const BackwardParams& params, BackwardShared& shared) {
     int number = uniform(job.first_iteration), kv_head = uniform(job.kv_head);
     Visits visits = {params, job};
     TileWalk walk;
+    u32 first_use = use;
     NO_UNROLL for (; iterations; --iterations, number -= params.layout.splits, ++use) {
       u32 flags = SPARSE ? walk.find(visits, number) : 0;
+      if constexpr (SPARSE) flags |= (use == first_use) * Step::FIRST | (iterations == 1) * Step::LAST;
       Iteration at(params.layout, kv_head, number);
       if (flags & Step::PARTIAL) prefetch_mask(params.problem, job, at);
       load_tile(params, shared, job, at, use, {number, flags});
       if constexpr (SPARSE) {
         Turn turn = visits.turn_at(at.tile);
-        if (lane_id() == 0) shared.steps[use % QUEUE_STEPS].turn = turn, shared.step_ring.full[use % QUEUE_STEPS].arrive();
+        if (lane_id() == 0)
+          shared.steps[use % QUEUE_STEPS].turn = turn, shared.step_ring.full[use % QUEUE_STEPS].arrive();
         __syncwarp();
       }
     }

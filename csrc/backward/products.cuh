@@ -23,16 +23,20 @@ template <int SIZE> INLINE void start_scores(Scores& s, const Panels<BLOCK_KEYS,
 }
 
 // dv from the weights and grad_out, or dk from the scores' gradients and q.
-template <int COUNT, class Tile> INLINE void start_key_gradient(float (&sums)[COUNT], const PackedScores& s, const Tile& tile, u32 use) {
+template <int COUNT, class Tile>
+INLINE void start_key_gradient(float (&sums)[COUNT], const PackedScores& s, const Tile& tile, u32 use) {
   pin(sums);
   wgmma_fence();
-  UNROLL for (int i = 0; i < TILE_ROWS / 16; ++i) wgmma<ELEMENT, 1>(sums, s[i], along_rows(tile, stage_offset(use), i), 1);
+  UNROLL for (int i = 0; i < TILE_ROWS / 16; ++i)
+    wgmma<ELEMENT, 1>(sums, s[i], along_rows(tile, stage_offset(use), i), 1);
   wgmma_commit();
 }
 
 // 64 queries' dq over the whole block. Its first query and column are multiples of 64.
-template <int COUNT> INLINE void start_dq(float (&dq)[COUNT], const BackwardShared& shared, u32 buffer, u32 query, u32 column) {
-  u32 scores_offset = buffer * sizeof(GradScores) + query * (GradScores::STRIDE / 64), k_offset = column * (shared.k.STRIDE / 64);
+template <int COUNT>
+INLINE void start_dq(float (&dq)[COUNT], const BackwardShared& shared, u32 buffer, u32 query, u32 column) {
+  u32 scores_offset = buffer * sizeof(GradScores) + query * (GradScores::STRIDE / 64);
+  u32 k_offset = column * (shared.k.STRIDE / 64);
   wgmma_fence();
   UNROLL for (int i = 0; i < BLOCK_KEYS / 16; ++i)
     wgmma<ELEMENT, 1, 1>(dq, along_rows(shared.grad_scores[0], scores_offset, i), along_rows(shared.k, k_offset, i), i);

@@ -17,17 +17,26 @@ template <class Memory> struct HalfOfKeys {
   INLINE int first_key() const { return 64 * rank; }
   INLINE void clear() { zero(dk), zero(dv); }
 
+  // A warp's rows of dS are free for its next mask once both warpgroups have stored the present tile's.
+  INLINE TileMask mask_of(const Job& job, const Iteration& at, u32 use, u32 flags) const {
+    return {params.problem, job, at, flags, shared.grad_scores[use % 2].chunks[0] + first_key_of_warp()};
+  }
+  INLINE void read_mask_ahead(const Job& job, u32 use) const {
+    shared.step_ring.wait_until_full(use);
+    const Step& step = shared.steps[use % QUEUE_STEPS];
+    mask_of(job, Iteration(params.layout, job.kv_head, step.number), use, uniform(step.flags)).start_reading();
+  }
+
   INLINE void add_tile(const Job& job, const Iteration& at, u32 use, u32 flags) {
     const Operands& operands = shared.operands(0);
     Scores s, grad_weights;
     PackedScores weights, grad_scores;
     float dq[32];
 
+    TileMask mask = mask_of(job, at, use, flags);
+    if (STAGED && flags & Step::FIRST) mask.start_reading();
     wgmma_fence();
     start_scores(s, shared.k, first_key(), operands.q, use);
-    // The other warpgroup is past the product that last read these rows.
-    TileMask mask = {params.problem, job, at, flags, shared.grad_scores[use % 2].chunks[0] + first_key_of_warp()};
-    if constexpr (STAGED) mask.start_reading(), wgmma_fence();
     start_scores(grad_weights, shared.v, first_key(), operands.grad_out, use);
     ScoreBits kept = find_kept(params.problem, job, at);
     mask.finish_reading();
@@ -38,9 +47,7 @@ template <class Memory> struct HalfOfKeys {
 
     wgmma_wait<Config::EARLY_DV>();
     pin(grad_weights);
-    if constexpr (Config::DROPOUT && Config::EARLY_DV)
-      kept.words[0] = not_uniform(kept.words[0]);  // or 32 predicates are kept
-    find_grad_scores(s, grad_weights, weights, grad_scores, params.problem, shared.delta[use % STAGES], kept,
+    find_grad_scores(s, grad_weights, weights, grad_scores, params.problem, shared.delta[use % STAGES],
                      shared.grad_scores[use % 2]);
     // The warpgroups are never two iterations apart, so two buffers are enough, and two barriers for each.
     int barriers = PAIR_BARRIER + 2 * (use % 2);
@@ -51,6 +58,7 @@ template <class Memory> struct HalfOfKeys {
     named_sync(barriers + 1 - rank, 256);
     start_dq(dq, shared, use % 2, query, DIM > 64 ? column : 0);
     start_key_gradient(dk, grad_scores, operands.q, use);
+    if (STAGED && !(flags & Step::LAST)) read_mask_ahead(job, use + 1);
     wgmma_wait<1>();
     pin(dq);
     shared.dq_ring.wait_until_free(use);
@@ -84,14 +92,12 @@ template <class Memory, bool DK> struct OneGradient {
     auto& passed = shared.weights[first_key_of_warp() / 16];
     Scores s, grad_weights;
     PackedScores weights, grad_scores;
-    ScoreBits kept;
     constexpr int DQ_COLUMNS = DIM - 128 * DK;  // the first 128 are the first warpgroup's
     float dq[DQ_COLUMNS <= 64 ? 32 : 64];
 
     wgmma_fence();
     if constexpr (DK) {
       start_scores(grad_weights, shared.v, 0, operands.grad_out, use);
-      kept = find_kept(params.problem, job, at);
       wgmma_wait<0>();
       pin(grad_weights);
       named_sync(WEIGHTS_STORED, 256);
@@ -99,19 +105,21 @@ template <class Memory, bool DK> struct OneGradient {
         float4 four = passed[j][lane_id()];
         s[4 * j] = four.x, s[4 * j + 1] = four.y, s[4 * j + 2] = four.z, s[4 * j + 3] = four.w;
       }
-      find_grad_scores(s, grad_weights, weights, grad_scores, params.problem, shared.delta[use % STAGES], kept, shared.grad_scores[0]);
+      find_grad_scores(s, grad_weights, weights, grad_scores, params.problem, shared.delta[use % STAGES],
+                       shared.grad_scores[0]);
       named_sync(GRAD_SCORES_STORED, 256);
       start_key_gradient(sums, grad_scores, operands.q, use);
     } else {
       start_scores(s, shared.k, 0, operands.q, use);
       TileMask mask = {params.problem, job, at, flags, passed};
       mask.start_reading();
-      kept = find_kept(params.problem, job, at);
+      ScoreBits kept = find_kept(params.problem, job, at);
       mask.finish_reading();
       wgmma_wait<0>();
       pin(s);
       find_weights(s, weights, params, job, at, shared.lse[use % STAGES], mask, kept);
-      UNROLL for (int j = 0; j < TILE_ROWS / 8; ++j) passed[j][lane_id()] = {s[4 * j], s[4 * j + 1], s[4 * j + 2], s[4 * j + 3]};
+      UNROLL for (int j = 0; j < TILE_ROWS / 8; ++j)
+        passed[j][lane_id()] = {s[4 * j], s[4 * j + 1], s[4 * j + 2], s[4 * j + 3]};
       named_arrive(WEIGHTS_STORED, 256);
       start_key_gradient(sums, weights, operands.grad_out, use);
       named_sync(GRAD_SCORES_STORED, 256);

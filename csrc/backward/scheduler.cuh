@@ -39,17 +39,44 @@ struct Scheduler {
     most = __reduce_max_sync(ALL_LANES, most), level = lowest_level(most) + bands_of(most) - 1;
   }
 
-  // `index` counts through one sequence's jobs in this level. A block should start just after the one before it, to
-  // find its tiles in L2 and yet not wait. Short jobs are drawn in quick succession, so their chains take turns.
-  INLINE void place(Job& job, Range blocks, u32 index) const {
+  // Roughly, of a job among these blocks.
+  INLINE u32 iterations_of(int seq, Range blocks) const {
     const BackwardLayout& layout = params.layout;
-    u32 queries = queries_of(params.problem, job.seq).size();
+    u32 queries = queries_of(params.problem, seq).size();
     if (layout.causal) queries = min(queries, (level * layout.band.value + blocks.size() / 2 + 1) * BLOCK_KEYS);
-    u32 iterations = ceil_div<u32>(queries, TILE_ROWS) * layout.group_size.value / layout.splits + 1;
-    u32 together = max(layout.spacing / iterations, 1), first_chain = index / (together * blocks.size()) * together;
-    index -= first_chain * blocks.size(), together = min(together, chains() - first_chain);
-    u32 chain = first_chain + index % together;
-    job.block = blocks.first + index / together, job.kv_head = chain / layout.splits, job.split = chain % layout.splits;
+    return ceil_div<u32>(queries, TILE_ROWS) * layout.group_size.value / layout.splits + 1;
+  }
+
+  // A block should start just after the one before it, to find its tiles in L2 and yet not wait. Short jobs are drawn
+  // in quick succession, so several chains take turns. If a sequence has too few, neighbours pool theirs.
+  // Each lane has the `blocks` of one sequence, whose tickets begin at `first`. Lane `owner`'s hold the ticket.
+  INLINE void place(Job& job, int ticket, int owner, Range blocks, int first) const {
+    const BackwardLayout& layout = params.layout;
+    auto of_lane = [](int x, int lane) { return __shfl_sync(ALL_LANES, x, lane); };
+    u32 iterations = blocks.size() ? iterations_of(first_seq + lane_id(), blocks) : 0;
+    int pool = max(layout.pool_spacing / __reduce_max_sync(ALL_LANES, iterations) / chains(), 1);
+    int first_lane = owner / pool * pool;
+    u32 index = ticket - of_lane(first, first_lane), chain, nth = 0;
+    if (pool == 1) {
+      u32 count = of_lane(blocks.size(), owner), wanted = max(layout.spacing / of_lane(iterations, owner), 1);
+      u32 width = ceil_div<u32>(chains(), max((chains() + wanted / 2) / wanted, 1));  // leaves no small remainder
+      u32 first_chain = index / (width * count) * width;
+      index -= first_chain * count, width = min(width, chains() - first_chain);
+      chain = first_chain + index % width, nth = index / width;
+    } else {
+      chain = index % chains(), index /= chains();
+      NO_UNROLL for (;; ++nth) {
+        u32 members = __ballot_sync(ALL_LANES, u32(lane_id() - first_lane) < pool && nth < blocks.size());
+        owner = __ffs(__ballot_sync(ALL_LANES, __popc(members << (31 - lane_id())) > index)) - 1;
+        if (owner >= 0) break;
+        index -= __popc(members);
+      }
+    }
+    int block = of_lane(blocks.first, owner) + nth;
+    if (lane_id()) return;
+    job.seq = first_seq + owner, job.block = block;
+    job.kv_head = chain / layout.splits, job.split = chain % layout.splits;
+    describe(job);
   }
 
   INLINE void describe(Job& job) const {
@@ -60,7 +87,8 @@ struct Scheduler {
     Sequence sequence = read_sequence(p, job.seq);
     job.first_token = batch_entry * p.layout.max_q_len + sequence.queries.first, job.q_len = sequence.queries.size();
     Range sighted = job.sighted = queries_seeing(sequence, sequence.keys.live), &live = sequence.keys.live;
-    live = {sequence.keys.seen_by(sighted.first).first, sighted.size() ? sequence.keys.seen_by(sighted.end - 1).end : 0};
+    live = {sequence.keys.seen_by(sighted.first).first,
+            sighted.size() ? sequence.keys.seen_by(sighted.end - 1).end : 0};
     job.keys = sequence.keys;
     if constexpr (Config::DROPOUT) job.dropout.begin_sequence(p, job.seq);
 
@@ -77,10 +105,7 @@ struct Scheduler {
       Range blocks = blocks_in_level(blocks_of(first_seq + lane_id()));
       int end = first_ticket + sum_up_to_lane(blocks.size() * chains());
       if (u32 beyond = __ballot_sync(ALL_LANES, ticket < end)) {
-        int lane = __ffs(beyond) - 1;
-        blocks = {__shfl_sync(ALL_LANES, blocks.first, lane), __shfl_sync(ALL_LANES, blocks.end, lane)};
-        int index = ticket - __shfl_sync(ALL_LANES, end, lane) + blocks.size() * chains();
-        if (lane_id() == 0) job.seq = first_seq + lane, place(job, blocks, index), describe(job);
+        place(job, ticket, __ffs(beyond) - 1, blocks, end - blocks.size() * chains());
         return;
       }
       first_ticket = __shfl_sync(ALL_LANES, end, 31), first_seq += 32;

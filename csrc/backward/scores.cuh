@@ -3,6 +3,12 @@
 #include "backward/dropout.cuh"
 #include "backward/mask.cuh"
 
+// A weight that dropout drops is held negated, which needs no register more.
+INLINE float if_kept(float weight) { return Config::DROPOUT ? fmaxf(weight, 0) : weight; }
+INLINE u32 pack_kept(float low, float high) {
+  return Config::DROPOUT ? pack_pair_relu<ELEMENT>(low, high) : pack_pair<ELEMENT>(low, high);
+}
+
 // Leaves each weight in `s`, times its score's derivative. With EARLY_DV it also packs the weights themselves.
 template <bool MASKED> INLINE void recompute_weights(Scores& s, PackedScores& weights, const Problem& p, const Job& job,
                                                      const Iteration& at, const PerQuery& lse, const TileMask& mask,
@@ -30,16 +36,18 @@ template <bool MASKED> INLINE void recompute_weights(Scores& s, PackedScores& we
       float weight = exp2_fast(fminf(score, 0));  // with huge scores, the rounding of lse alone could make it overflow
       const Range& range = seeing[key_of(i) / 8];
       if (MASKED && (SPARSE ? !mask.seen[i] : query_of(i) < range.first || query_of(i) >= range.end)) weight = 0;
-      eight[i % 8] = if_kept(kept, i, weight), s[i] = weight * mod.derivative(layout, s[i]);
+      if (Config::DROPOUT && !kept[i]) weight = -weight;
+      eight[i % 8] = weight, s[i] = weight * mod.derivative(layout, s[i]);
     }
     if constexpr (Config::EARLY_DV) {
-      UNROLL for (int m = 0; m < 4; ++m) weights[j][m] = pack_pair<ELEMENT>(eight[2 * m], eight[2 * m + 1]);
+      UNROLL for (int m = 0; m < 4; ++m) weights[j][m] = pack_kept(eight[2 * m], eight[2 * m + 1]);
     }
   }
 }
 
 // Keys that tie have come out with a weight of 1 each, since their row's lse has no room for their number.
-INLINE void share_ties(Scores& s, PackedScores& weights, const BackwardParams& params, const Job& job, const Iteration& at) {
+INLINE void share_ties(Scores& s, PackedScores& weights, const BackwardParams& params, const Job& job,
+                       const Iteration& at) {
   const float* shares = params.tensors.shares + i64(at.head) * params.layout.tokens + job.first_token;
   float share;  // of one row in 32
   UNROLL for (int i = 0; i < TILE_ROWS / 2; i += 4) {
@@ -49,13 +57,13 @@ INLINE void share_ties(Scores& s, PackedScores& weights, const BackwardParams& p
     UNROLL for (int n = i; n < i + 4; n += 2) {
       s[n] *= low, s[n + 1] *= high;
       u32& pair = weights[n / 8][n % 8 / 2];
-      if constexpr (Config::EARLY_DV) pair = pack_pair<ELEMENT>(widen<ELEMENT>(pair) * low, widen<ELEMENT>(pair >> 16) * high);
+      if constexpr (Config::EARLY_DV) pair = multiply_pairs<ELEMENT>(pair, pack_pair<ELEMENT>(low, high));
     }
   }
 }
 
-INLINE void find_weights(Scores& s, PackedScores& weights, const BackwardParams& params, const Job& job, const Iteration& at,
-                         const PerQuery& lse, const TileMask& mask, const ScoreBits& kept) {
+INLINE void find_weights(Scores& s, PackedScores& weights, const BackwardParams& params, const Job& job,
+                         const Iteration& at, const PerQuery& lse, const TileMask& mask, const ScoreBits& kept) {
   if (mask.applies()) recompute_weights<true>(s, weights, params.problem, job, at, lse, mask, kept);
   else recompute_weights<false>(s, weights, params.problem, job, at, lse, mask, kept);
   if (ADDITIVE && mask.flags & Step::TIED_ROWS) share_ties(s, weights, params, job, at);
@@ -70,18 +78,19 @@ INLINE void store_sixteen(uint4 (*rows)[8], int j, const u32 (&pairs)[4]) {
 
 // It leaves them in shared memory too, for dq. Storing as it goes keeps the compiler from loading all deltas at once.
 INLINE void find_grad_scores(const Scores& s, const Scores& grad_weights, PackedScores& weights,
-                             PackedScores& grad_scores, const Problem& p, const PerQuery& delta, const ScoreBits& kept, GradScores& copy) {
+                             PackedScores& grad_scores, const Problem& p, const PerQuery& delta, GradScores& copy) {
   float deltas[TILE_ROWS / 16][4];
   delta.get(0, deltas[0]), delta.get(1, deltas[1]);
   UNROLL for (int j = 0; j < TILE_ROWS / 16; ++j) {
     auto gradient = [&](int i) {
-      float gain = Config::DROPOUT ? p.layout.dropout_scale : 1;
-      return s[i] * fmaf(if_kept(kept, i, grad_weights[i]), gain, -deltas[j][statistic_of(i)]);
+      float delta = deltas[j][statistic_of(i)];
+      if constexpr (!Config::DROPOUT) return s[i] * (grad_weights[i] - delta);
+      else return fmaf(if_kept(s[i]), grad_weights[i] * p.layout.dropout_scale, -fabsf(s[i]) * delta);
     };
     UNROLL for (int m = 0; m < 4; ++m) {
       int i = 8 * j + 2 * m;
       grad_scores[j][m] = pack_pair<ELEMENT>(gradient(i), gradient(i + 1));
-      if constexpr (!Config::EARLY_DV) weights[j][m] = pack_pair<ELEMENT>(if_kept(kept, i, s[i]), if_kept(kept, i + 1, s[i + 1]));
+      if constexpr (!Config::EARLY_DV) weights[j][m] = pack_pair<ELEMENT>(if_kept(s[i]), if_kept(s[i + 1]));
     }
     if (j + 2 < TILE_ROWS / 16) delta.get(j + 2, deltas[j + 2]);
     store_sixteen(copy.chunks[j / 4] + first_key_of_warp(), j % 4, grad_scores[j]);

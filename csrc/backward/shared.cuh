@@ -38,6 +38,7 @@ struct Turn {
 struct Step {
   // PARTIAL is by `attn_mask`. At an EDGE other options hide some keys from some rows.
   static constexpr u32 EDGE = 1, PARTIAL = BLOCK_PARTIAL, BLIND_ROWS = 4, TIED_ROWS = 8;
+  static constexpr u32 FIRST = 16, LAST = 32;  // in its job
   int number;
   u32 flags;
   Turn turn;
@@ -50,7 +51,8 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
   uint4 chunks[COUNT][ROWS][8];
 
   INLINE void load(const TensorMap& map, Barrier& landed, bool read_once, int y, int z, int w) {
-    UNROLL for (int panel = 0; panel < COUNT; ++panel) map.load(chunks[panel], landed, l2_policy(read_once), 64 * panel, y, z, w);
+    UNROLL for (int panel = 0; panel < COUNT; ++panel)
+      map.load(chunks[panel], landed, l2_policy(read_once), 64 * panel, y, z, w);
   }
   static INLINE void prefetch_to_l2(const TensorMap& map, int y, int z, int w) {
     UNROLL for (int panel = 0; panel < COUNT; ++panel) map.prefetch_to_l2(64 * panel, y, z, w);

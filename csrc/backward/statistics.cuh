@@ -91,7 +91,8 @@ INLINE void find_statistics(const BackwardParams& params) {
   RowOfThread row(params.layout);
   int entry = params.layout.max_q_len.divide(row.token), token = row.token - entry * p.layout.max_q_len;
   const u16* out = p.tensors.out + i64(row.index) * V_DIM;
-  auto grad_out = reinterpret_cast<const Chunk*>(params.tensors.grad_out + params.layout.grad_out(entry, token, row.head));
+  auto grad_out =
+      reinterpret_cast<const Chunk*>(params.tensors.grad_out + params.layout.grad_out(entry, token, row.head));
   float lse = p.tensors.lse[row.index], shift = ADDITIVE ? lse : lse * LOG2_E;
   float grad_lse = params.tensors.grad_lse ? params.tensors.grad_lse[row.index] : 0;
   RowProduct product(out, grad_out);
@@ -109,14 +110,16 @@ INLINE void find_statistics(const BackwardParams& params) {
   bool lone = Config::DROPOUT && sighted && keys.size() == 1 && !p.tensors.sinks && !product.zeros;
   if (Config::DROPOUT && __any_sync(ALL_LANES, lone)) {
     const KeyStrides& v = p.layout.v;
-    i64 offset = entry * v.page + row.head / p.layout.group_size * v.head + i64(sequence.key_start + keys.first) * v.token;
+    i64 offset =
+        entry * v.page + row.head / p.layout.group_size * v.head + i64(sequence.key_start + keys.first) * v.token;
     RowProduct exact(lone ? static_cast<const void*>(p.tensors.v + offset) : out, grad_out);
     if (lone) product.sum = exact.sum * p.layout.dropout_scale;
   }
 
   if constexpr (Config::ATTN_MASK) {
     sighted &= lse != MINUS_INFINITY;
-    bool maybe_blind = sighted && p.tensors.sinks && product.zeros, maybe_tied = ADDITIVE && sighted && lse <= ABSORBING;
+    bool maybe_blind = sighted && p.tensors.sinks && product.zeros,
+         maybe_tied = ADDITIVE && sighted && lse <= ABSORBING;
     HighestEntries highest;
     highest.read(maybe_blind || maybe_tied, p.tensors.attn_mask + p.layout.attn_mask(seq, token, row.head), keys);
     if (maybe_blind) sighted = highest.value != MINUS_INFINITY;
@@ -125,7 +128,8 @@ INLINE void find_statistics(const BackwardParams& params) {
     if (ADDITIVE && stores) params.tensors.shares[row.head_major(params.layout)] = tied ? reciprocal(highest.count) : 1;
   }
   if (stores)
-    params.tensors.statistics[row.head_major(params.layout)] = {sighted ? shift : -MINUS_INFINITY, (sighted ? product.sum : 0) - grad_lse};
+    params.tensors.statistics[row.head_major(params.layout)] = {sighted ? shift : -MINUS_INFINITY,
+                                                                (sighted ? product.sum : 0) - grad_lse};
   if (sighted) return;
   NO_UNROLL for (int chunk = threadIdx.x % ROW_LANES; chunk < DIM / 8; chunk += ROW_LANES)
     reinterpret_cast<Chunk*>(params.tensors.dq + i64(row.index) * DIM)[chunk] = {};

@@ -13,7 +13,8 @@ INLINE void hand_over(BackwardShared& shared, u32 use, const float (&dq)[COUNT],
   UNROLL for (int i = 0; i < COUNT; i += 2) {
     int column = query_of(i);
     char* pair = reinterpret_cast<char*>(&shared.dq(use)[key_of(i)][column / 32 * 32]) + (offset ^ column % 32 * 4);
-    if (SUM_WIDTH == (WIDE ? 256 : 128) || first_column + column / 32 * 32 < SUM_WIDTH) *reinterpret_cast<float2*>(pair) = {dq[i], dq[i + 1]};
+    if (SUM_WIDTH == (WIDE ? 256 : 128) || first_column + column / 32 * 32 < SUM_WIDTH)
+      *reinterpret_cast<float2*>(pair) = {dq[i], dq[i + 1]};
   }
   fence_async_proxy();
   __syncwarp();

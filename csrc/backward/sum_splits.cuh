@@ -16,5 +16,6 @@ INLINE void sum_partials(const BackwardParams& params, i64 first) {
   }
   Vector<ELEMENT, 8> rounded;
   UNROLL for (int i = 0; i < 8; ++i) rounded.set(i, totals[i]);
-  *reinterpret_cast<Vector<ELEMENT, 8>*>(first < elements ? params.tensors.dk + first : params.tensors.dv + first - elements) = rounded;
+  *reinterpret_cast<Vector<ELEMENT, 8>*>(first < elements ? params.tensors.dk + first
+                                                          : params.tensors.dv + first - elements) = rounded;
 }

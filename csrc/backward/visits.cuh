@@ -55,7 +55,8 @@ struct Visits {
     }
     __syncwarp();
     iterations = __reduce_add_sync(ALL_LANES, iterations), end = __reduce_max_sync(ALL_LANES, end);
-    if (lane_id() == 0) counted.iterations = iterations, counted.first_iteration = (end - 1) * layout.splits + job.split;
+    if (lane_id() == 0)
+      counted.iterations = iterations, counted.first_iteration = (end - 1) * layout.splits + job.split;
   }
 
   // For a whole warp. The job's block visits this tile. Half of the lanes search downwards, and half upwards.

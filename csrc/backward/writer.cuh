@@ -20,9 +20,12 @@ struct Writer {
     NO_UNROLL for (; row < rows.end; row += 4, from += 4 * SUM_WIDTH, to += 4 * heads * DIM) {
       float4 x[RUNS];
       UNROLL for (int first = 0; first < RUNS; first += 4) {
-        UNROLL for (int run = first; run < min(first + 4, RUNS); ++run) x[run] = *reinterpret_cast<const float4*>(from + 32 * run);
+        UNROLL for (int run = first; run < min(first + 4, RUNS); ++run)
+          x[run] = *reinterpret_cast<const float4*>(from + 32 * run);
         UNROLL for (int run = first; run < min(first + 4, RUNS); ++run) {
-          auto pair = [&](float a, float b) { return pack_pair<ELEMENT>(a * params.layout.scale, b * params.layout.scale); };
+          auto pair = [&](float a, float b) {
+            return pack_pair<ELEMENT>(a * params.layout.scale, b * params.layout.scale);
+          };
           if (32 * run + 32 <= DIM || 32 * run + column < DIM)
             __stcs(reinterpret_cast<uint2*>(to + 32 * run), uint2{pair(x[run].x, x[run].y), pair(x[run].z, x[run].w)});
         }
@@ -32,7 +35,8 @@ struct Writer {
 
   // For one thread. With bad offsets sequences may share a counter, which can only end a wait early.
   INLINE int* counter_of(const Job& job, const Iteration& at) const {
-    return params.tensors.counters + 1 + tile_slot(job.first_token, job.seq, at.tile) * params.layout.heads.value + at.head;
+    return params.tensors.counters + 1 + tile_slot(job.first_token, job.seq, at.tile) * params.layout.heads.value +
+           at.head;
   }
 
   // A counter shows how many blocks have added. Where some are skipped, it shows the latest one's number plus 1.
@@ -41,8 +45,10 @@ struct Writer {
     if constexpr (SPARSE) shared.step_ring.wait_until_full(use), number = uniform(step.number);
     Iteration at(params.layout, kv_head, number);
     Range sighted = {max(at.query, job.sighted.first), min(at.query + TILE_ROWS, job.sighted.end)};
-    int follows = uniform(SPARSE ? step.turn.follows : job.block - u32(job.keys.seen_by(sighted.first).first) / BLOCK_KEYS);
-    bool last = uniform(SPARSE ? step.turn.last : job.keys.seen_by(sighted.end - 1).end <= (job.block + 1) * BLOCK_KEYS);
+    int follows =
+        uniform(SPARSE ? step.turn.follows : job.block - u32(job.keys.seen_by(sighted.first).first) / BLOCK_KEYS);
+    bool last =
+        uniform(SPARSE ? step.turn.last : job.keys.seen_by(sighted.end - 1).end <= (job.block + 1) * BLOCK_KEYS);
     if constexpr (SPARSE) shared.step_ring.release(use);
     int token = uniform(job.first_token) + at.query;
     Range rows = {uniform(sighted.first) - at.query, uniform(sighted.end) - at.query};

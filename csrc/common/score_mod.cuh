@@ -38,6 +38,7 @@ template <class Config> struct ScoreMod {
   }
 
   // Of a score by `product * scale`, in natural units. A modification that is not a mere bias needs a factor here.
+  // It must not be negative: the backward kernel marks dropped weights by their sign.
   INLINE float derivative(const ScoreModLayout& layout, float product) const {
     float derivative = 1;
     if constexpr (Config::SOFTCAP) {

@@ -15,11 +15,25 @@ template <Dtype TYPE> INLINE u32 pack_pair(float low, float high) {
   return pair;
 }
 
+// Negative values become 0.
+template <Dtype TYPE> INLINE u32 pack_pair_relu(float low, float high) {
+  u32 pair;
+  if constexpr (TYPE == Dtype::float16) asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 template <Dtype TYPE> INLINE float widen(u16 bits) {
   if constexpr (TYPE == Dtype::bfloat16) return __uint_as_float(u32(bits) << 16);
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
+}
+
+template <Dtype TYPE> INLINE u32 multiply_pairs(u32 a, u32 b) {
+  if constexpr (TYPE == Dtype::float16) asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("mul.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 // Of each half, the larger magnitude, with any sign. Positive floats order as their bits do.

@@ -28,6 +28,7 @@ FEATURES = {"sinks", "batch_invariant", "dropout_p", "dropout_seed", "key_ranges
 FEATURES |= MASK_FEATURES - {"draft_mask"}
 
 THREADS, ROW_THREADS, ROW_LANES = 384, 256, 4  # as in csrc/backward
+JOB_COST = 2  # of loading its keys and storing their gradients, in iterations
 
 BackwardTensors = struct(
     "BackwardTensors", (c_void_p, "grad_out grad_lse dq dk dv statistics dq_sums partials counters range_bounds shares")
@@ -39,7 +40,7 @@ BackwardLayout = struct(
     (classify.BlockStates, "states"),
     (Divisor, "heads group_size max_q_len band"),
     (Range, "sequences"),
-    (c_int32, "tokens counters splits causal spacing"),
+    (c_int32, "tokens counters splits causal spacing pool_spacing"),
     (c_float, "scale"),
 )
 
@@ -79,6 +80,7 @@ class BackwardConfig(KernelConfig, score_mod.ScoreModFlags):
 class JobOrder:
     band: int  # blocks of a chain that run together
     lag: float  # iterations by which each should trail the one before it
+    pool_lag: float = 2  # the most that is worth mixing sequences for
     least_split: int = 8  # iterations; a shorter split costs more to store and sum than it saves
     waves: float = 2  # of jobs, which let a causal sequence's long and short ones even out
 
@@ -131,15 +133,24 @@ def _tile_slots(p: Problem, config: BackwardConfig) -> int:
 
 def _job_order(p: Problem, config: BackwardConfig) -> JobOrder:
     """The fastest on an H100. Longer bands spare DRAM, and shorter ones spare waits and balance a causal tail."""
-    band_keys = 2048 if p.reach_right < 0 else 1024
-    return overridden("jobs", JobOrder(band=band_keys // config.block_keys, lag=3 if config.block_keys == 128 else 1))
+    band_keys, lag = 1024 if p.reach_right >= 0 else 2048, 3 if config.block_keys == 128 else 1
+    if p.reach_right < 0 and (config.attn_mask or config.key_ranges):  # jobs are shorter than their queries suggest
+        band_keys, lag = 16384 if config.attn_mask else band_keys, 3 * lag
+    return overridden("jobs", JobOrder(band=band_keys // config.block_keys, lag=lag))
+
+
+def _splits(p: Problem, config: BackwardConfig, order: JobOrder, gpu: Gpu) -> int:
+    jobs = max(p.batch, p.pages * ceil_div(p.capacity, config.block_keys)) * p.kv_heads
+    iterations = ceil_div(p.tokens // p.batch, config.tile_rows) * p.group
+    most = max(1, min(int(order.waves * gpu.sms) // jobs, iterations // order.least_split))
+    if p.reach_right >= 0 or p.packed or config.attn_mask or config.key_ranges:
+        return most
+    # Equal jobs run in whole waves.
+    return min(range(1, most + 1), key=lambda n: ceil_div(jobs * n, gpu.sms) * (ceil_div(iterations, n) + JOB_COST))
 
 
 def make_layout(p: Problem, grad_out: Tensor, config: BackwardConfig, gpu: Gpu) -> Any:
     order = _job_order(p, config)
-    jobs = max(p.batch, p.pages * ceil_div(p.capacity, config.block_keys)) * p.kv_heads
-    iterations = ceil_div(p.tokens // p.batch, config.tile_rows) * p.group
-    splits = max(1, min(int(order.waves * gpu.sms) // jobs, iterations // order.least_split))
     return BackwardLayout(
         grad_out=RowStrides(*p.token_strides(grad_out)[:3]),
         dk_elements=p.k.numel(),
@@ -150,10 +161,11 @@ def make_layout(p: Problem, grad_out: Tensor, config: BackwardConfig, gpu: Gpu) 
         sequences=Range(sequences_of(p).start, sequences_of(p).stop),
         tokens=p.tokens,
         counters=1 + _tile_slots(p, config) * p.heads,
-        splits=1 if p.batch_invariant else splits,
+        splits=1 if p.batch_invariant else _splits(p, config, order, gpu),
         band=divisor(order.band),
         causal=p.reach_right >= 0,
         spacing=int(order.lag * gpu.sms),
+        pool_spacing=int(min(order.lag, order.pool_lag) * gpu.sms),
         scale=p.score_scale,
     )
 
