@@ -6,10 +6,13 @@ from random import Random
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support.accuracy import assert_same_bits
 from support.backends import HAS_GPU, capture
 from support.cases import MLA, Call, poisoned_allocations
 from support.layouts import lay_out, storage_bytes
+from support.strategies import examples
 
 import attn_ops
 
@@ -75,6 +78,34 @@ def test_results_match_the_oracle_and_repeat(device, name):
     call.assert_right(*first)
     for _ in range(3):
         assert_same_bits(call.run("cuda"), first)
+
+
+@st.composite
+def steps(draw):
+    """Batches on both sides of the choice between fixed parts and stream-K."""
+    batch, random = (
+        draw(st.integers(1, 9) | st.sampled_from([22, 33, 34, 66, 67, 132, 133])),
+        draw(st.randoms(use_true_random=True)),
+    )
+    q_len, k_len = draw(st.integers(1, 4)), draw(st.integers(1, 9000 // batch + 130))
+    q_form, shortest = draw(st.sampled_from(["dense", "packed"])), draw(st.sampled_from([0, k_len // 2, k_len]))
+    fewest = draw(st.sampled_from([0, q_len])) if q_form == "packed" else q_len
+    return replace(
+        MLA,
+        q_form=q_form,
+        q_lens=(q_len, *(random.randint(fewest, q_len) for _ in range(batch - 1))),
+        k_lens=(k_len, *(random.randint(shortest, k_len) for _ in range(batch - 1))),
+        group=draw(st.sampled_from([1, 16, 20, 48, 64, 128])),
+        page_size=draw(st.sampled_from([64, 16, 1])),
+        window_left=draw(st.sampled_from([-1, -1, 200])),
+        sinks=draw(st.sampled_from([None, torch.float32])),
+    )
+
+
+@examples(gpu=30, cpu=1)
+@given(case=steps())
+def test_drawn_steps_match_the_oracle(device, case):
+    Call(case, device).check("cuda")
 
 
 def test_page_order_and_size_do_not_matter(device):
