@@ -63,9 +63,14 @@ def _pages(work: Workload) -> tuple[Caches, list[int]]:
     return work.new_caches(sum(work.page_counts), PAGE_SIZE), list(accumulate(work.page_counts[:-1], initial=0))
 
 
-def _fastest(work: Workload, forms: Mapping[str, Callable[[], Attend]], tokens: int, caches: Caches) -> str:
-    """The name of the form that takes least time on one layer."""
-    q = torch.randn(tokens, work.config.heads, work.config.head_size, dtype=work.dtype, device=work.device)
+_choices: dict[tuple, str] = {}
+
+
+def _fastest(work: Workload, forms: Mapping[str, Callable[[], Attend]], tokens: range, caches: Caches) -> str:
+    """The form that takes least time over these tokens of one layer. A model of any depth gets the same one."""
+    if (key := (*forms, *work.lengths, *work.counts, tokens)) in _choices:
+        return _choices[key]
+    q = torch.randn(len(tokens), work.config.heads, work.config.head_size, dtype=work.dtype, device=work.device)
     timers = {}
     for name, form in forms.items():
         with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # not every kernel takes every form
@@ -73,7 +78,7 @@ def _fastest(work: Workload, forms: Mapping[str, Callable[[], Attend]], tokens: 
     if not timers:
         raise RuntimeError(f"none of {', '.join(forms)} takes this call")
     microseconds = take_turns(timers, 1)
-    return min(microseconds, key=microseconds.__getitem__)
+    return _choices.setdefault(key, min(microseconds, key=microseconds.__getitem__))
 
 
 def ours(work: Workload) -> Runner:
@@ -128,7 +133,7 @@ def sdpa(work: Workload) -> Runner:
             for folded in ((False, True) if count <= MOST_FOLDED_TOKENS else (False,))
         }
         trials = {name: partial(form, positions[tokens]) for name, form in forms.items()}
-        names.append(_fastest(work, trials, tokens.stop - tokens.start, caches))
+        names.append(_fastest(work, trials, range(tokens.start, tokens.stop), caches))
         calls.append((tokens, forms[names[-1]]))
 
     def attend_at(positions: Tensor) -> Attend:
@@ -186,7 +191,8 @@ def flashinfer(work: Workload) -> Runner:
         plan(0)
         return attend
 
-    best = _fastest(work, {backend: partial(planned, backend) for backend in forms}, sum(work.counts), caches)
+    trials = {backend: partial(planned, backend) for backend in forms}
+    best = _fastest(work, trials, range(sum(work.counts)), caches)
     attend, plan = forms[best]
     first_slots = [page * PAGE_SIZE for page in first_pages]
     return _runner(work, caches, first_slots, lambda positions: attend, plan)._replace(form=best)
