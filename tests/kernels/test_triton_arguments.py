@@ -9,9 +9,10 @@ from support.cases import Call, Case
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from attn_ops._backends.triton import append, classify, launches, merge, write_cache  # noqa: E402
+from attn_ops._backends.triton import append, classify, merge, write_cache  # noqa: E402
 from attn_ops._backends.triton.backward import launches as backward  # noqa: E402
 from attn_ops._backends.triton.backward import mask  # noqa: E402
+from attn_ops._backends.triton.forward import plan as forward  # noqa: E402
 from attn_ops._backends.triton.runtime import INTERPRETER, KernelConfig, Long, load, pointer  # noqa: E402
 from attn_ops._problem import Append, CacheWrite, Merge, Results, paged_problem, prefill_problem  # noqa: E402
 
@@ -71,7 +72,7 @@ def run_calls_at_the_limits():
     decode = paged_problem(rows[:, 0], cache, cache, table, index, sinks=index.half(), **widest)
     mixed = decode.replace(q=rows[0], cu_seqlens_q=vast(3, 2, dtype=torch.int64)[:, 0])
     for p in (trained, decode, decode.replace(batch_invariant=True), mixed):
-        launches.prepare(p)(p)(p, p.q, None)
+        forward.prepare(p)(p)(p, p.q, None)
     backward.prepare_backward(trained)(trained, Results(rows, lse, rows, lse))
     for shape in ((2, 2, 1, most), (most // 4, 64), (1,)):
         own_keys = keys[:, : shape[-1]] if len(shape) == 2 else keys
@@ -99,10 +100,10 @@ def test_every_integer_fits_its_type_at_the_limits_of_a_call(monkeypatch):
 
         return start
 
-    for module in (launches, backward, classify, mask, write_cache, append, merge):
+    for module in (forward, backward, classify, mask, write_cache, append, merge):
         monkeypatch.setattr(module, "load", checking)
         monkeypatch.setattr(module, "device_gpu", lambda device: INTERPRETER._replace(sms=132))
     run_calls_at_the_limits()
-    forward = {"assign_splits", "attend_tiles", "attend_stream_k", "combine", "classify"}
+    forwards = {"assign_splits", "attend_tiles", "attend_stream_k", "combine", "classify"}
     backwards = {"differentiate_queries", "differentiate_keys", "differentiate_mask"}
-    assert started == {*forward, *backwards, "write_rows", "append_rows", "merge_rows"}
+    assert started == {*forwards, *backwards, "write_rows", "append_rows", "merge_rows"}

@@ -15,9 +15,9 @@ from support.strategies import examples
 pytest.importorskip("triton")
 
 from attn_ops._backends.gpu import Gpu, ceil_div
-from attn_ops._backends.triton import launches
 from attn_ops._backends.triton.arguments import addresses, describe_call
-from attn_ops._backends.triton.balance import START_COST, TABLE, assign_splits
+from attn_ops._backends.triton.forward import plan as forward
+from attn_ops._backends.triton.forward.balance import START_COST, TABLE, assign_splits
 from attn_ops._backends.triton.runtime import INTERPRETER, load
 from attn_ops._ops.run import memo_for
 from attn_ops._problem import paged_problem
@@ -37,7 +37,7 @@ def step(sequences, heads, kv_heads, device, dim=128):
 
 def split_table(p, device):
     """The first launch of the plan for an H100, and the (first, end, splits) that it gives each sequence."""
-    first = launches.plan(p, H100)[0]
+    first = forward.plan(p, H100)[0]
     assert first.kernel is assign_splits
     table = torch.full((first.schedule.entries, TABLE.value), -1, dtype=torch.int32, device=device)
     start = load(assign_splits, replace(first.config, pdl=False), device)
@@ -95,7 +95,7 @@ def test_no_tile_sets_the_time_of_a_step(device, sequences, model):
 @pytest.mark.parametrize("kv_heads", [1, 8, 128])
 def test_scratch_stays_under_64_mib(dim, kv_heads):
     p = step([(2048, 2**17)] * 1000, 128, kv_heads, "meta", dim)
-    assert 0 < max(launch.scratch_words for launch in launches.plan(p, H100)) * 4 < 64 << 20
+    assert 0 < max(launch.scratch_words for launch in forward.plan(p, H100)) * 4 < 64 << 20
 
 
 SIZE = 8 if HAS_GPU else 1
@@ -117,9 +117,9 @@ SPLIT = {
 @pytest.mark.parametrize("name", SPLIT)
 def test_split_tiles_match_the_oracle(device, name, monkeypatch, request):
     if not HAS_GPU:  # enough SMs for small calls to be split
-        monkeypatch.setattr(launches, "device_gpu", lambda device: INTERPRETER._replace(sms=12))
+        monkeypatch.setattr(forward, "device_gpu", lambda device: INTERPRETER._replace(sms=12))
     started = []
-    monkeypatch.setattr(launches, "load", lambda *key: started.append(key[0]) or load(*key))
+    monkeypatch.setattr(forward, "load", lambda *key: started.append(key[0]) or load(*key))
     memo_for.cache_clear()
     request.addfinalizer(memo_for.cache_clear)
     Call(SPLIT[name], device).check("triton")

@@ -50,12 +50,15 @@ def paged(dim, v_dim, queries, dtype=torch.bfloat16, stored=None, older_layout=F
 
 BIASED = {"softcap": 30.0, "alibi_slopes": empty(32, dtype=torch.float32)}
 
+RANGES, MASK = {"key_ranges": empty(4, 4096, 2)}, {"attn_mask": empty(4096, 4096, dtype=torch.bfloat16)}
+
 # The call, and the GPUs to build it for. sm_80, sm_89 and sm_120 share their tilings, so they take turns.
 CALLS = {
     "prefill 64": (prefill(64), [90]),
     "prefill 128": (prefill(128), [75, 89, 90]),
     "prefill 256": (prefill(256, torch.float16), [90, 120]),
     "prefill float32 256": (prefill(256, torch.float32, **BIASED), [75, 120]),
+    "prefill float32 128": (prefill(128, torch.float32, **MASK), [90]),
     "prefill unaligned 100": (prefill(100), [80]),
     "decode 128": (paged(128, 128, 1), [80, 89, 90, 120]),
     "decode 256 invariant": (paged(256, 256, 1, batch_invariant=True), [89, 90]),
@@ -65,7 +68,8 @@ CALLS = {
     "decode 576": (paged(576, 512, 1), [120]),
     "draft 256": (paged(256, 256, 16, draft=True, softcap=30.0, older_layout=True), [89, 90]),
     "draft 128": (paged(128, 128, 64, draft=True), [90]),
-    "prefill 128 in ranges": (prefill(128, key_ranges=empty(4, 4096, 2)), [89, 90]),
+    "prefill 128 in ranges": (prefill(128, **RANGES), [90]),
+    "prefill 128 in ranges, masked": (prefill(128, **RANGES, **MASK), [89]),
     "decode 128 in ranges": (paged(128, 128, 1, key_ranges=empty(64, 1, 2)), [90]),
     "chunk 192 e4m3": (paged(192, 128, 512, stored=E4M3, **BIASED), [90, 120]),
     "chunk 576": (paged(576, 512, 512, older_layout=True, **BIASED), [89, 90]),
@@ -77,9 +81,10 @@ DROPPED = {"dropout_p": 0.1, **BIASED}
 BACKWARD_CALLS = {
     "backward 64": (prefill(64), [90]),
     "backward 128": (prefill(128), [80, 89, 90]),
-    "backward 128 in ranges": (prefill(128, key_ranges=empty(4, 4096, 2)), [89, 90]),
+    "backward 128 in ranges": (prefill(128, **RANGES), [90]),
+    "backward 128 in ranges, masked": (prefill(128, **RANGES, **MASK), [89]),
     "backward 256": (prefill(256), [75, 90, 120]),
-    "backward 256 with options": (prefill(256, **DROPPED), [90]),
+    "backward 256 with options": (prefill(256, **DROPPED, **MASK), [90]),
     "backward float32 256": (prefill(256, torch.float32, **DROPPED), [120]),
 }
 CALLS |= BACKWARD_CALLS | {"prefill 128 with dropout": (prefill(128, dropout_p=0.1), [90])}
@@ -94,8 +99,9 @@ def waits_first(ptx):
 def build_all(capability):
     from triton.backends.compiler import GPUTarget
 
-    from attn_ops._backends.triton import append, launches, merge, runtime, write_cache
+    from attn_ops._backends.triton import append, merge, runtime, write_cache
     from attn_ops._backends.triton.backward import launches as backward
+    from attn_ops._backends.triton.forward import plan as forward
 
     def report(name, kernels):
         builds = []
@@ -120,7 +126,7 @@ def build_all(capability):
     gpu = Gpu(divmod(capability, 10), *GPUS[capability], 40 << 20)
     for name, (problem, capabilities) in CALLS.items():
         if capability in capabilities:
-            plan = backward.plan if name in BACKWARD_CALLS else launches.plan
+            plan = backward.plan if name in BACKWARD_CALLS else forward.plan
             report(name, [(each.kernel, each.config) for each in plan(problem, gpu)])
     new, cache = empty(64, 8, 128, dtype=torch.bfloat16), empty(999, 16, 8, 128, dtype=E4M3)
     write = write_cache.write_config(CacheWrite(new, new, cache, cache, empty(64)), gpu)

@@ -8,12 +8,12 @@ from attn_ops._ops.run import memo_for
 
 pytestmark = pytest.mark.each_torch
 
-launches = pytest.importorskip("attn_ops._backends.triton.launches")
+forward = pytest.importorskip("attn_ops._backends.triton.forward.plan")
 
 
 def test_an_overridden_tile_is_built_and_its_grid_covers_every_row(device, monkeypatch, request):
-    loaded, load = [], launches.load
-    monkeypatch.setattr(launches, "load", lambda *key: loaded.append(key[1]) or load(*key))
+    loaded, load = [], forward.load
+    monkeypatch.setattr(forward, "load", lambda *key: loaded.append(key[1]) or load(*key))
     monkeypatch.setenv("ATTN_OPS_CONFIG", "triton_attend_tiles.tile=32,triton_attend_tiles.block=32")
     memo_for.cache_clear()
     request.addfinalizer(memo_for.cache_clear)

@@ -35,7 +35,7 @@ def launches_of(request, monkeypatch):
         patches = {"gpu_of": lambda index: gpu, "current_raw_stream": lambda index: 0, "driver": driver}
         patches["starter"] = lambda each, device: lambda stream, params: started.append((*each[:4], params))
     else:
-        launch = pytest.importorskip("attn_ops._backends.triton.launches")
+        launch = pytest.importorskip("attn_ops._backends.triton.forward.plan")
         patches = {"device_gpu": lambda device: gpu}
         patches["load"] = lambda kernel, config, device: lambda *arguments: started.append((config, *arguments))
     for name, value in patches.items():

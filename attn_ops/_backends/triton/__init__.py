@@ -1,9 +1,9 @@
 """The Triton backend: the whole contract, on any GPU that Triton supports.
 
-On the host, `configs` picks tile shapes, `arguments` flattens a problem, `launches` decides which kernels run and
-`runtime` builds and starts them. The kernels are in `classify`, `balance`, `forward`, `combine`, `backward`,
-`write_cache`, `append` and `merge`. They share `scheduler` (the division of work), `sequences`, `mask`, `attn_mask`,
-`walk`, `paged_kv`, `score_mod`, `softmax` and `results`.
+The kernels are in `forward`, `backward`, `classify`, `write_cache`, `append` and `merge`, and `runtime` builds and
+starts them. The attention kernels share `configs` and `arguments` (what they are told at compile time and at run time),
+`scheduler` (the division of work), `sequences`, `mask`, `attn_mask`, `walk`, `paged_kv`, `products`, `score_mod`,
+`softmax` and `results`.
 """
 
 import torch
@@ -13,7 +13,7 @@ from attn_ops._backends.triton.append import prepare_append
 from attn_ops._backends.triton.backward.launches import prepare_backward
 from attn_ops._backends.triton.backward.mask import prepare_mask_backward
 from attn_ops._backends.triton.configs import before_ampere
-from attn_ops._backends.triton.launches import prepare
+from attn_ops._backends.triton.forward.plan import prepare
 from attn_ops._backends.triton.merge import prepare_merge
 from attn_ops._backends.triton.runtime import INTERPRETED, device_gpu
 from attn_ops._backends.triton.score_mod import SCORE_MODS

@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from attn_ops._backends.triton.runtime import DTYPES, Long, pointer, vector_along
+from attn_ops._backends.triton.alignment import vector_along
+from attn_ops._backends.triton.runtime import DTYPES, Long, pointer
 from attn_ops._problem import Problem
 
 MASK_DTYPES = DTYPES | {torch.bool: tl.uint8, torch.float64: tl.float64}

@@ -5,6 +5,7 @@ and the index tensors are run-time arguments, so they share builds.
 """
 
 from dataclasses import dataclass
+from math import gcd
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +13,14 @@ import triton.language as tl
 from torch import Tensor
 
 from attn_ops._backends.gpu import Gpu
+from attn_ops._backends.triton.alignment import vector_along
 from attn_ops._backends.triton.attn_mask import MaskFormat, mask_format
-from attn_ops._backends.triton.runtime import DTYPES, HOPPER, INTERPRETED, KernelConfig, vector_along
+from attn_ops._backends.triton.runtime import DTYPES, HOPPER, INTERPRETED, KernelConfig
 from attn_ops._backends.triton.score_mod import ScoreFlags, score_flags
 from attn_ops._problem import Problem
 from attn_ops._require import FP8_DTYPES
 
-SMALL_TILE, MEDIUM_TILE, LARGE_TILE = 16, 64, 128
+LEAST_COPY = 4  # bytes: the narrowest asynchronous copy
 PAGE_RUN = 16  # the usual page sizes are multiples of this, and so is every block
 
 
@@ -31,7 +33,7 @@ class Tiling(NamedTuple):
 
 
 class Access(NamedTuple):
-    """How many neighbouring elements one 16-byte load brings, along each axis. Both are 1 where nothing lines up."""
+    """How many neighbouring elements one load brings, along each axis. Both are 1 where nothing lines up."""
 
     dims: int = 1
     tokens: int = 1
@@ -72,14 +74,8 @@ def padded(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def _key_widths(dim: int) -> tuple[int, int]:
-    """192 and 576 would waste much of the next power of two, so their last 64 elements are a product of their own."""
-    width = padded(dim, 64)
-    return (width // 2, 64) if 128 < dim <= width // 2 + 64 else (width, 0)
-
-
 def _access(keys: Tensor) -> Access:
-    dims = vector_along(keys, -1)
+    dims = vector_along(keys, -1, LEAST_COPY)
     # Packed sequences start at any token, so their tokens never line up.
     return Access(dims=dims) if dims > 1 or keys.ndim == 3 else Access(tokens=vector_along(keys, 1))
 
@@ -92,39 +88,24 @@ def _has_short_strides(p: Problem) -> bool:
     return all(t.shape[axis] == 1 or t.stride(axis) * t.element_size() < 1 << 32 for t, axis in axes)
 
 
+def accesses(p: Problem) -> tuple[Access, Access]:
+    """To k and to v. All awkward layouts share one build."""
+    both = _access(p.k), _access(p.v)
+    return both if Access() not in both and _has_short_strides(p) else (Access(), Access())
+
+
 def before_ampere(gpu: Gpu) -> bool:
     """There Triton uses no tensor cores and no asynchronous copies, and shared memory may be only 64 KB."""
     return (0, 0) < gpu.capability < (8, 0)
 
 
-def _tiling(p: Problem, gpu: Gpu, tile: int, k_access: Access, v_access: Access) -> Tiling:
-    """`tile` is the most rows that are of use; wide heads get fewer. All but Hopper's fit 99 KB of shared memory."""
-    widest = max(sum(_key_widths(p.dim)), padded(p.v_dim, 64))
-    hopper = gpu.capability == HOPPER
-    if p.q.dtype == torch.float32 or k_access == Access() or before_ampere(gpu):
-        size = 32 if widest <= 128 else 16  # small tiles keep the unrolled code, and the build, short
-        return Tiling(min(tile, size), size, 8, 1 if k_access == Access() or before_ampere(gpu) else 2, 1)
-    if widest > 256:
-        return Tiling(min(tile, 32), 32, 8, 3, 1) if hopper else Tiling(16, 16, 4, 2, 1)
-    transposed = k_access.tokens > 1 or v_access.tokens > 1  # such a block makes a second trip through shared memory
-    if tile == SMALL_TILE:  # bound by memory: what counts is the bytes in flight
-        block = 64 if widest <= 128 else 32
-        if not hopper:
-            return Tiling(tile, block, 4, 2, 2 - transposed)
-        converted = p.stored_dtype != p.q.dtype and widest <= 128 and not transposed  # then warps are best left apart
-        return Tiling(tile, 32, 1, 3, 8) if converted else Tiling(tile, block, 4, 3, 2)
-    if not hopper:
-        return Tiling(tile, 32 if transposed else 64, tile // 16, 2, 1) if widest <= 128 else Tiling(64, 32, 4, 2, 1)
-    if tile == MEDIUM_TILE:
-        return Tiling(tile, 64 if widest <= 128 else 32, 4, 2, 2)
-    # Keys that pass through registers, and scores that need more of them, leave room for half a block.
-    plain = not (transposed or p.stored_dtype != p.q.dtype or score_flags(p).any)
-    if 64 < widest <= 128:
-        return Tiling(64, 64, 4, 3, 2) if plain else Tiling(tile, 64, 8, 3, 1)
-    plain &= p.draft_mask is None  # the other tilings have no registers to spare
-    if widest <= 64:
-        return Tiling(tile, 64, 8, 3, 2 if plain and p.block_table is None else 1)
-    return Tiling(tile, 64 if plain else 32, 8, 2, 1)
+def _precision(p: Problem, gpu: Gpu) -> str:
+    """Of float32 products; see products.py."""
+    if p.q.dtype != torch.float32 or gpu.capability < (8, 0):
+        return "ieee"
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    return "bf16x6" if gpu.capability == HOPPER else "ieee"
 
 
 def register_cap(tiling: Tiling) -> int | None:
@@ -133,19 +114,13 @@ def register_cap(tiling: Tiling) -> int | None:
     return registers if registers < 256 else None
 
 
-def choose_config(p: Problem, gpu: Gpu, tile: int) -> Config:
-    """Nothing here depends on the batch or on a length, which `batch_invariant` relies on."""
-    k_access, v_access = _access(p.k), _access(p.v)
-    vectorised = Access() not in (k_access, v_access) and _has_short_strides(p)
-    if not vectorised:  # all awkward layouts share one build
-        k_access = v_access = Access()
+def make_config(p: Problem, gpu: Gpu, tiling: Tiling, k_width: int, k_tail: int = 0) -> Config:
+    k_access, v_access = accesses(p)
+    vectorised = k_access != Access()
     rows = [p.q] if p.out is None else [p.q, p.out]
-    row_vector = min(vector_along(t, -1) for t in rows)
-    tiling = _tiling(p, gpu, tile, k_access, v_access)
+    row_vector = gcd(p.v_dim, *(vector_along(t, -1, LEAST_COPY) for t in rows))
     whole_runs = vectorised and p.block_table is not None and p.page_size % PAGE_RUN == 0
-    k_width, k_tail = _key_widths(p.dim)
     fp8 = dict(zip(FP8_DTYPES, ("e4m3", "e5m2"), strict=True)).get(p.stored_dtype, "")
-    tf32 = p.q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return Config(
         warps=tiling.warps,
         stages=tiling.stages,
@@ -153,7 +128,7 @@ def choose_config(p: Problem, gpu: Gpu, tile: int) -> Config:
         pdl=gpu.capability == HOPPER,
         dtype=DTYPES[p.q.dtype],
         v_width=padded(p.v_dim, 64),
-        row_vector=row_vector if vectorised and p.v_dim % row_vector == 0 else 1,
+        row_vector=row_vector if vectorised else 1,
         tile=tiling.tile,
         block=tiling.block,
         residents=tiling.residents,
@@ -167,14 +142,10 @@ def choose_config(p: Problem, gpu: Gpu, tile: int) -> Config:
         fp8=fp8,
         converts_e4m3=gpu.capability >= (8, 9),
         operand=tl.float32 if INTERPRETED and p.q.dtype == torch.bfloat16 else DTYPES[p.q.dtype],  # NumPy has no bf16
-        precision="tf32" if tf32 and gpu.capability >= (8, 0) else "ieee",
+        precision=_precision(p, gpu),
         mods=score_flags(p),
         mask=mask_format(p),
         draft=p.draft_mask is not None,
         key_ranges=p.key_ranges is not None,
         dropout=p.dropout_p > 0,
     )
-
-
-def combine_config(config: Config) -> ResultConfig:
-    return ResultConfig(pdl=config.pdl, dtype=config.dtype, v_width=config.v_width, row_vector=1)

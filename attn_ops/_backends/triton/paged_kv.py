@@ -51,7 +51,7 @@ def head_offsets(
 ) -> tl.tensor:
     """Of a head's key in page 0, or where keys are not paged of the sequence's first key.
 
-    In elements, `[1, dims]`. Each is that of the first dimension in the same 16-byte load.
+    In elements, `[1, dims]`. Each is that of the first dimension in the same load.
     """
     vector: tl.constexpr = access.dims * access.tokens
     start = kv_head.to(tl.int64) * strides.head

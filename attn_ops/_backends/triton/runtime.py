@@ -42,14 +42,6 @@ def address(t: torch.Tensor | None) -> int:
     return 0 if t is None else t.data_ptr()
 
 
-def vector_along(t: torch.Tensor, axis: int) -> int:
-    """Elements in 16 bytes, if every 16 bytes along the axis are contiguous and aligned; otherwise 1."""
-    vector, axis = 16 // t.element_size(), axis % t.ndim
-    others = (stride for i, stride in enumerate(t.stride()) if i != axis and t.shape[i] > 1)
-    lined_up = t.stride(axis) == 1 and not any(n % vector for n in (t.shape[axis], *others))
-    return vector if lined_up and t.data_ptr() % 16 == 0 else 1
-
-
 def device_gpu(device: torch.device) -> Gpu:
     return INTERPRETER if INTERPRETED else gpu_of(device.index)
 

@@ -1,14 +1,19 @@
 """The division of work: how a program finds its tile and its split of that tile's keys, from the lengths alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from attn_ops._backends.gpu import ceil_div
 from attn_ops._backends.triton.arguments import Addresses, Call, IndexStrides
 from attn_ops._backends.triton.mask import Tile, block_span, keys_seen, live_blocks
 from attn_ops._backends.triton.sequences import Sequence, read_offset, read_sequence
+from attn_ops._problem import Problem
 
+ANY_ROWS = 1 << 30
+MOST_SPLITS = 32  # of one tile, where the host sets their number
+CACHED_BYTES = 24 << 20  # of keys and values that running tiles can count on finding in L2
 SEARCHED_AT_ONCE = tl.constexpr(32)  # one warp's worth, so an iteration needs no barrier
 ENTRIES_AT_ONCE = tl.constexpr(128)
 LEAST_RANGE = tl.constexpr(2)  # the least cost of a stream-K range
@@ -43,6 +48,33 @@ class Split(NamedTuple):
     splits: tl.tensor  # in the tile
     header: tl.tensor  # the place that runs this split
     headers: tl.tensor  # this many of the tile's first splits each write one, for a part of its rows
+
+
+class KernelLaunch(NamedTuple):
+    kernel: Any
+    config: Any
+    programs: int
+    schedule: Schedule
+    scratch_words: int
+
+
+def entry_count(p: Problem) -> int:
+    return p.batch + 2 * p.packed
+
+
+def most_rows(p: Problem) -> int:
+    return p.max_q_len * p.group
+
+
+def usual_rows(p: Problem) -> int:
+    return ceil_div(p.tokens, p.batch) * p.group
+
+
+def section_of(p: Problem) -> int:
+    """As many KV heads side by side as keep a typical sequence's keys in L2."""
+    keys = p.capacity if p.cu_seqlens_k is None else ceil_div(p.capacity, p.batch)
+    fitting = CACHED_BYTES // (keys * (p.dim + p.v_dim) * p.k.element_size())
+    return next(heads for heads in range(max(1, min(fitting, p.kv_heads)), 0, -1) if p.kv_heads % heads == 0)
 
 
 @triton.jit

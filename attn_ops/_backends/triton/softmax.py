@@ -17,6 +17,12 @@ class Partial(NamedTuple):
     offset: tl.tensor  # [rows], the same in all of a row's splits
 
 
+@triton.constexpr_function
+def weight_gain(operand: tl.dtype) -> float:
+    """In base 2. Weights fill float16's range, or else a long tail of keys 17 below the best would all round to 0."""
+    return 15.0 if operand == tl.float16 else 0.0
+
+
 @triton.jit
 def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
     """What to subtract from scores. A row that has seen no key must not get -inf less -inf."""

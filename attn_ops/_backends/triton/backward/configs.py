@@ -1,19 +1,11 @@
 """What is fixed when a backward kernel is built. It depends on no length and no batch size."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from attn_ops._backends.gpu import Gpu
-from attn_ops._backends.triton.configs import (
-    LARGE_TILE,
-    Config,
-    Tiling,
-    before_ampere,
-    choose_config,
-    padded,
-    register_cap,
-)
+from attn_ops._backends.triton.configs import Config, Tiling, before_ampere, make_config, padded
 from attn_ops._backends.triton.runtime import HOPPER
 from attn_ops._backends.triton.score_mod import score_flags
 from attn_ops._problem import Problem
@@ -42,7 +34,9 @@ def _is_plain(p: Problem) -> bool:
 
 
 def _small_tiling(p: Problem, gpu: Gpu) -> Tiling | None:
-    """For both kernels, where Hopper's half-precision products are not to be had. These fit 99 KB of shared memory."""
+    """For both kernels, where Hopper's warpgroup products are not to be had. These fit 99 KB of shared memory."""
+    if p.q.dtype == torch.float32 and gpu.capability == HOPPER:
+        return None if _widest(p) <= 128 else Tiling(16, 16, 8, 1, 1)
     if p.q.dtype == torch.float32 or before_ampere(gpu):
         size = 32 if _widest(p) <= 64 else 16
         return Tiling(size, size, 8, 1, 1)
@@ -52,6 +46,8 @@ def _small_tiling(p: Problem, gpu: Gpu) -> Tiling | None:
 
 
 def _query_tiling(p: Problem) -> Tiling:
+    if p.q.dtype == torch.float32:
+        return Tiling(128, 64, 8, 2, 1) if _widest(p) == 64 else Tiling(64, 64, 4, 1, 1)
     if _widest(p) == 256:
         return Tiling(128, 32, 8, 3 if p.attn_mask is None else 2, 1)
     if not _is_plain(p):
@@ -60,6 +56,10 @@ def _query_tiling(p: Problem) -> Tiling:
 
 
 def _key_tiling(p: Problem, for_k: bool, for_v: bool) -> Tiling:
+    if p.q.dtype == torch.float32:
+        if _widest(p) == 64:
+            return Tiling(32, 64, 4, 2, 2)
+        return Tiling(32, 64, 4, 2, 1) if for_k else Tiling(32, 128, 8, 2, 1)
     if _widest(p) == 256:
         return Tiling(32, 128, 8, 3, 1) if for_k else Tiling(32, 128, 8, 4, 1)
     tile = 64 if _is_plain(p) else 32
@@ -68,12 +68,12 @@ def _key_tiling(p: Problem, for_k: bool, for_v: bool) -> Tiling:
 
 def _key_passes(p: Problem, gpu: Gpu) -> list[tuple[bool, bool]]:
     """A Hopper warpgroup sums 64 keys, and has no registers for both of their gradients when heads are wide."""
-    return [(True, False), (False, True)] if _widest(p) > 128 and not _small_tiling(p, gpu) else [(True, True)]
+    wide = _widest(p) * p.q.itemsize > 256
+    return [(True, False), (False, True)] if wide and not _small_tiling(p, gpu) else [(True, True)]
 
 
 def _tiled(p: Problem, gpu: Gpu, tiling: Tiling) -> Config:
-    config = choose_config(p, gpu, LARGE_TILE)
-    return replace(config, **tiling._asdict(), registers=register_cap(tiling), k_width=padded(p.dim, 64), k_tail=0)
+    return make_config(p, gpu, tiling, padded(p.dim, 64))
 
 
 def query_config(p: Problem, gpu: Gpu, for_q: bool = True) -> QueryConfig:
@@ -82,7 +82,8 @@ def query_config(p: Problem, gpu: Gpu, for_q: bool = True) -> QueryConfig:
 
 def mask_config(p: Problem, gpu: Gpu) -> Config:
     """Each term has its own rows and keys, and may be skipped, so nothing is pipelined."""
-    return _tiled(p, gpu, (_small_tiling(p, gpu) or Tiling(64, 64, 4, 1, 1))._replace(stages=1))
+    tiling = _small_tiling(p, gpu) or Tiling(32 if p.q.dtype == torch.float32 else 64, 64, 4, 1, 1)
+    return _tiled(p, gpu, tiling._replace(stages=1))
 
 
 def key_configs(p: Problem, gpu: Gpu) -> list[KeyConfig]:

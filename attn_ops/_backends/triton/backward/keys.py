@@ -13,9 +13,11 @@ from attn_ops._backends.triton.backward.rows import row_words, seen_bounds, stat
 from attn_ops._backends.triton.backward.tiles import read_block, recompute_tile, score_gradients
 from attn_ops._backends.triton.classify import CELL
 from attn_ops._backends.triton.mask import seen_span
+from attn_ops._backends.triton.products import product
 from attn_ops._backends.triton.runtime import kernel, pdl_wait
 from attn_ops._backends.triton.scheduler import Schedule, find_tile, grid_position
 from attn_ops._backends.triton.sequences import Sequence, divide, read_offset, read_sequence
+from attn_ops._backends.triton.softmax import weight_gain
 from attn_ops._backends.triton.walk import STRETCH, Walk, plan_walk, read_states, stretches, take_step
 
 SCANNED_AT_ONCE = tl.constexpr(2048)
@@ -82,6 +84,8 @@ def _differentiate_block(
     iterations = tl.minimum(each, tiles * call.group_size - first_iteration)
 
     block = read_block(at, call, sequence, kv_head, start, first, end, config)
+    # Only the weights are lifted. The scores' gradients have no bound, and grow with the loss scale in any case.
+    lift: tl.constexpr = 2.0 ** weight_gain(config.operand)
     grad_k = tl.full((config.block, config.k_width), 0, tl.float32)
     grad_v = tl.full((config.block, config.v_width), 0, tl.float32)
     for stretch in range(stretches(iterations, config)):
@@ -105,12 +109,12 @@ def _differentiate_block(
             tile = recompute_tile(at, grad, call, layout, sequence, block, head, token, end_token, mixed, config)
             used = tl.where(tile.keep, tile.weights, 0.0) if config.dropout else tile.weights
             if config.for_k:
-                grad_weights = tl.dot(block.v, tl.trans(tile.grad_out), input_precision=config.precision)
+                grad_weights = product(block.v, tile.grad_out, None, config, transposed=True)
             if config.for_v:
-                grad_v = tl.dot(used.to(config.operand), tile.grad_out, grad_v, input_precision=config.precision)
+                grad_v = product(used * lift, tile.grad_out, grad_v, config)
             if config.for_k:
                 grad_scores = score_gradients(call, tile, grad_weights, config) * tile.derivative
-                grad_k = tl.dot(grad_scores.to(config.operand), tile.q, grad_k, input_precision=config.precision)
+                grad_k = product(grad_scores, tile.q, grad_k, config)
 
     keys = block.keys
     live, real = ((keys >= first) & (keys < end))[:, None], keys < sequence.k_len
@@ -120,7 +124,13 @@ def _differentiate_block(
         _store(grad.k + offset, index, call.dim, tl.where(live, grad_k * call.scale, 0.0), real, splits, config)
     if config.for_v:
         _store(
-            grad.v + offset, index, call.v_dim, tl.where(live, grad_v * call.dropout_gain, 0.0), real, splits, config
+            grad.v + offset,
+            index,
+            call.v_dim,
+            tl.where(live, grad_v * (call.dropout_gain * (1 / lift)), 0.0),
+            real,
+            splits,
+            config,
         )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attn_ops._backends.gpu import Gpu, ceil_div
 from attn_ops._backends.padding import padded_copy, unpadded
+from attn_ops._backends.triton.alignment import is_readable, vector_along
 from attn_ops._backends.triton.arguments import addresses, converts_sinks, describe_call, with_float32_sinks
 from attn_ops._backends.triton.backward.arguments import GradientAddresses, Layout
 from attn_ops._backends.triton.backward.configs import KeyConfig, QueryConfig, key_configs, query_config
@@ -18,17 +19,11 @@ from attn_ops._backends.triton.backward.keys import differentiate_keys
 from attn_ops._backends.triton.backward.queries import differentiate_queries
 from attn_ops._backends.triton.classify import prepare_classify
 from attn_ops._backends.triton.configs import Config
-from attn_ops._backends.triton.launches import ANY_ROWS, MOST_SPLITS, KernelLaunch, section_of
-from attn_ops._backends.triton.runtime import Long, address, device_gpu, load, vector_along, with_overrides
-from attn_ops._backends.triton.scheduler import Schedule
+from attn_ops._backends.triton.runtime import Long, address, device_gpu, load, with_overrides
+from attn_ops._backends.triton.scheduler import ANY_ROWS, MOST_SPLITS, KernelLaunch, Schedule, section_of
 from attn_ops._problem import BackwardLaunch, Gradients, Problem, Results
 
 LEAST_SPLIT = 8  # iterations; a shorter split costs more to store and sum than it saves
-
-
-def _is_readable(t: Tensor) -> bool:
-    """The kernels also multiply by the token stride, in bytes, as a 32-bit number."""
-    return vector_along(t, -1) > 1 and (t.shape[-3] == 1 or t.stride(-3) * t.element_size() < 1 << 32)
 
 
 def _contiguous_rows(t: Tensor) -> Tensor:
@@ -73,7 +68,7 @@ def plan(p: Problem, gpu: Gpu) -> list[KernelLaunch]:
 
 def readable_problem(p: Problem) -> Callable[[Problem], Problem]:
     """A function that makes the copies that calls with this signature need."""
-    copied = [name for name in ("q", "k", "v") if not _is_readable(getattr(p, name))]
+    copied = [name for name in ("q", "k", "v") if not is_readable(getattr(p, name))]
     convert_sinks = converts_sinks(p) and p.attn_mask is not None  # no other backward pass reads them
 
     def readable(p: Problem) -> Problem:

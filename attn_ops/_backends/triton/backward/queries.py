@@ -15,6 +15,7 @@ from attn_ops._backends.triton.backward.rows import distances, seen_bounds, stat
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
 from attn_ops._backends.triton.mask import Tile, block_span, hides_any, mask_block, read_tile, sees
 from attn_ops._backends.triton.paged_kv import head_offsets, load_block
+from attn_ops._backends.triton.products import product
 from attn_ops._backends.triton.results import lse_index, read_sinks, row_pointers
 from attn_ops._backends.triton.runtime import LOG2_E, kernel, pdl_wait, pointer
 from attn_ops._backends.triton.scheduler import Schedule, find_tile, grid_position
@@ -75,8 +76,8 @@ def _sum_over_keys(
             keys = start + tl.arange(0, config.block)
             k = load_block(at.k, rows.k_head, rows.real_k, call.k, call, number, start, first, end, access, config)
             v = load_block(at.v, rows.v_head, rows.real_v, call.v, call, number, start, first, end, access, config)
-            products = tl.dot(rows.q, tl.trans(k), input_precision=config.precision)
-            grad_weights = tl.dot(rows.grad_out, tl.trans(v), input_precision=config.precision)
+            products = product(rows.q, k, None, config, transposed=True)
+            grad_weights = product(rows.grad_out, v, None, config, transposed=True)
             distance = distances(sequence, tile.token[:, None], keys[None, :])
             scores, derivative = modify(products, call.scale, distance, rows.heads, call.mods, config)
             if config.mods.attn_mask:
@@ -96,7 +97,7 @@ def _sum_over_keys(
                 sums += tl.sum(weights * grad_weights, 1, keep_dims=True)
             else:
                 grad_scores = weights * (grad_weights - delta[:, None]) * derivative
-                sums = tl.dot(grad_scores.to(config.operand), k, sums, input_precision=config.precision)
+                sums = product(grad_scores, k, sums, config)
     if config.mods.attn_mask:
         partial = Partial(sums, row_max, row_sum, tl.zeros_like(row_sum))
         sums, row_max, with_sink = normalise(partial, read_sinks(at, call, tile.head, config))

@@ -15,6 +15,7 @@ from attn_ops._backends.triton.backward.rows import distances, seen_bounds, stat
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
 from attn_ops._backends.triton.mask import zero_unseen
 from attn_ops._backends.triton.paged_kv import byte_offsets, head_offsets, load_block
+from attn_ops._backends.triton.products import product
 from attn_ops._backends.triton.runtime import pointer
 from attn_ops._backends.triton.score_mod import modify, read_head_terms, score_factor
 from attn_ops._backends.triton.sequences import Sequence
@@ -132,7 +133,7 @@ def recompute_tile(
     grad_out = _load_rows(grad.out, call.out, sequence, head, loaded, end_token, block.real_v, config)
     lse2, delta = _load_pairs(pairs, loaded < end_token, config)
 
-    products = tl.dot(block.k, tl.trans(q), input_precision=config.precision)
+    products = product(block.k, q, None, config, transposed=True)
     heads = read_head_terms(at.mods, call.mods, sequence.number, head, config)
     distance = distances(sequence, tokens[None, :], keys)
     scores, derivative = modify(products, call.scale, distance, heads, call.mods, config)

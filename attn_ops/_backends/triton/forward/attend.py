@@ -1,33 +1,23 @@
-"""The two forward kernels. Both run one tile of query rows along one split of its keys, with an online softmax.
-
-They differ in how a program finds its work.
-"""
+"""One tile of query rows along one split of its keys, with an online softmax: the body of both forward kernels."""
 
 import triton
 import triton.language as tl
 
 from attn_ops._backends.triton.arguments import Addresses, Call
-from attn_ops._backends.triton.balance import has_split_places, read_table_row, split_at
-from attn_ops._backends.triton.combine import clear_header, store_header, store_partial
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
-from attn_ops._backends.triton.mask import Tile, block_span, hides_any, live_blocks, mask_block, read_tile, sees
+from attn_ops._backends.triton.forward.combine import store_header, store_partial
+from attn_ops._backends.triton.mask import Tile, block_span, hides_any, mask_block, sees
 from attn_ops._backends.triton.paged_kv import head_offsets, load_block, read_pages, read_scale
+from attn_ops._backends.triton.products import product
 from attn_ops._backends.triton.results import row_pointers, store_result
-from attn_ops._backends.triton.runtime import LOG2_E, kernel, pdl_wait
+from attn_ops._backends.triton.runtime import LOG2_E
 from attn_ops._backends.triton.scheduler import (
     Schedule,
     Split,
-    find_in_stream,
-    find_tile,
-    grid_position,
-    stream_blocks,
-    stream_costs,
-    stream_range,
-    tile_count,
 )
 from attn_ops._backends.triton.score_mod import anchor_rows, modify, read_head_terms, score_factor
-from attn_ops._backends.triton.sequences import Sequence, read_sequence
-from attn_ops._backends.triton.softmax import Partial, online_softmax
+from attn_ops._backends.triton.sequences import Sequence
+from attn_ops._backends.triton.softmax import Partial, online_softmax, weight_gain
 from attn_ops._backends.triton.walk import stretches, take_step, walk_blocks
 
 
@@ -65,7 +55,9 @@ def _accumulate(
 
     k_access: tl.constexpr = config.k_access
     v_access: tl.constexpr = config.v_access
-    k_dim, v_dim = call.dim // k_access.dims * k_access.dims, call.v_dim // v_access.dims * v_access.dims
+    # Rounded up, for a padded copy.
+    k_dim = (call.dim + (k_access.dims - 1)) // k_access.dims * k_access.dims
+    v_dim = (call.v_dim + (v_access.dims - 1)) // v_access.dims * v_access.dims
     k_dims, v_dims = tl.arange(0, config.k_width), tl.arange(0, config.v_width)
     q = _load_queries(at, call, sequence, tile, k_dims, config)
     k_head = head_offsets(call.k, sequence, kv_head, k_dims, k_access, config)
@@ -78,8 +70,7 @@ def _accumulate(
         row_state, column_state = read_seed(at, sequence.number)
         row_hashes = absorb(absorb(row_state, tile.head), tile.token)
 
-    # Weights fill float16's range up to 2**15. Otherwise a long tail of keys 17 below the best would all round to 0.
-    gain: tl.constexpr = 15.0 if config.operand == tl.float16 else 0.0
+    gain: tl.constexpr = weight_gain(config.operand)
     unit2 = unit * LOG2_E
     row_max = tl.full((config.tile,), float("-inf"), tl.float32)
     row_sum = tl.full((config.tile,), 0, tl.float32)
@@ -93,12 +84,12 @@ def _accumulate(
                 block, mixed, unvisited = take_step(walk, unvisited)
                 start = block * config.block
             k = load_block(at.k, k_head, k_dims < k_dim, call.k, call, pages, start, first, end, k_access, config)
-            products = tl.dot(q, tl.trans(k), input_precision=config.precision)
+            products = product(q, k, None, config, transposed=True)
             if config.k_tail > 0:
                 tail = load_block(
                     at.k, k_tail, tail_dims < k_dim, call.k, call, pages, start, first, end, k_access, config
                 )
-                products = tl.dot(q_tail, tl.trans(tail), products, input_precision=config.precision)
+                products = product(q_tail, tail, products, config, transposed=True)
             distance = (start - anchor).to(tl.float32)[:, None] + tl.arange(0, config.block).to(tl.float32)[None, :]
             scores = modify(products, scale, distance, heads, call.mods, config)[0]
             if config.mods.attn_mask:
@@ -113,7 +104,7 @@ def _accumulate(
                 weights = tl.where(kept(call, row_hashes, column_hashes), weights, 0.0)
 
             v = load_block(at.v, v_head, v_dims < v_dim, call.v, call, pages, start, first, end, v_access, config)
-            out = tl.dot(weights.to(config.operand), v, out * rescale[:, None], input_precision=config.precision)
+            out = product(weights, v, out * rescale[:, None], config)
             # Read an iteration ahead: a table read in the same one would take half of the pipeline's stages.
             pages = read_pages(at, call, sequence, start + config.block, config)
 
@@ -126,7 +117,7 @@ def _accumulate(
 
 
 @triton.jit
-def _attend_split(
+def attend_split(
     at: Addresses,
     call: Call,
     schedule: Schedule,
@@ -151,72 +142,3 @@ def _attend_split(
         store_result(at, call, partial, sequence.number, sequence.q_start + tile.token, tile.head, real, config)
     else:
         store_partial(at, call, schedule, partial, split, real, config)
-
-
-@kernel
-def attend_tiles(at: Addresses, call: Call, schedule: Schedule, config: tl.constexpr) -> None:
-    """A program for each split of each tile.
-
-    Those at split places follow the split table. At the other places a tile's splits follow from its own sequence
-    alone, which `batch_invariant` relies on.
-    """
-    pdl_wait(config)
-    program = tl.program_id(0) - schedule.split_places * call.kv_heads
-    if program < 0:
-        place, kv_head = tl.program_id(0) // call.kv_heads, tl.program_id(0) % call.kv_heads
-        clear_header(at, call, schedule, place, kv_head)
-        entry, first, end, splits = read_table_row(at, schedule, place)
-        if end <= place:
-            return
-        index, split = split_at(place, kv_head, first, end, splits)
-        sequence = read_sequence(at, call, entry)
-    else:
-        most_splits = schedule.later_splits + 1
-        place, kv_head, number = grid_position(program, schedule, most_splits)
-        place = schedule.places - 1 - place  # a causal sequence's last tiles are its longest
-        if (most_splits > 1) & (number == 0):
-            clear_header(at, call, schedule, place, kv_head)
-        entry, index = find_tile(
-            at.cu_seqlens_q, call.cu_seqlens_q, call.max_q_len, call.group_size, call, schedule, place, config.tile
-        )
-        moved = has_split_places(at, schedule, entry)
-        sequence = read_sequence(at, call, entry)
-        # The square root balances the time of one split against the cost of combining them all.
-        splits = tl.sqrt_rn(live_blocks(sequence, config)[1].to(tl.float32)).to(tl.int32)
-        splits = tl.maximum(tl.minimum(splits, most_splits), 1)
-        if moved | (index >= tile_count(call, schedule, sequence, config)) | (number >= splits):
-            return
-        split = Split(place, kv_head, number, splits, place, tl.full((), 1, tl.int32))
-
-    tile = read_tile(at, call, sequence, kv_head, index * config.tile, config)
-    first_block, blocks = block_span(tile.first, tile.end, config)
-    size = (blocks + split.splits - 1) // split.splits
-    first_block += split.number * size
-    _attend_split(at, call, schedule, sequence, tile, first_block, size, split, config)
-
-
-@kernel
-def attend_stream_k(at: Addresses, call: Call, schedule: Schedule, config: tl.constexpr) -> None:
-    """A program for each stream-K range and KV head."""
-    pdl_wait(config)
-    place, kv_head = tl.program_id(0) // call.kv_heads, tl.program_id(0) % call.kv_heads
-    clear_header(at, call, schedule, place, kv_head)
-    point, stop, size = stream_range(at, call, schedule, place, config)
-    if point < stop:
-        entry, before = find_in_stream(at, call, schedule, point, config)
-        while point < stop:
-            sequence = read_sequence(at, call, entry)
-            each, cost = stream_costs(at, call, schedule, sequence, config)
-            index = (point - before) // each
-            tile_start = before + index * each
-            split_stop = tl.minimum(tile_start + each, stop)
-            if tile_count(call, schedule, sequence, config) > 0:
-                first, last = tile_start // size, (tile_start + each - 1) // size
-                # The range with the last split may need its header for a later tile.
-                split = Split(first, kv_head, place - first, last - first + 1, place, last - first)
-                tile = read_tile(at, call, sequence, kv_head, index * config.tile, config)
-                block, blocks = stream_blocks(sequence, tile, point - tile_start, split_stop - tile_start, each, config)
-                _attend_split(at, call, schedule, sequence, tile, block, blocks, split, config)
-            point = split_stop
-            if point == before + cost:
-                entry, before = entry + 1, point

@@ -19,7 +19,14 @@ import triton.language as tl
 from attn_ops._backends.triton.arguments import Addresses, Call
 from attn_ops._backends.triton.mask import keys_seen
 from attn_ops._backends.triton.runtime import KernelConfig, kernel, pdl_wait, pointer
-from attn_ops._backends.triton.scheduler import ENTRIES_AT_ONCE, SEARCHED_AT_ONCE, Schedule, Split, tile_count
+from attn_ops._backends.triton.scheduler import (
+    ENTRIES_AT_ONCE,
+    SEARCHED_AT_ONCE,
+    KernelLaunch,
+    Schedule,
+    Split,
+    tile_count,
+)
 from attn_ops._backends.triton.sequences import read_sequence
 
 TABLE = tl.constexpr(4)  # words for each entry, which keeps what follows 16-byte aligned
@@ -119,6 +126,12 @@ def assign_splits(at: Addresses, call: Call, schedule: Schedule, config: tl.cons
         tl.store(rows + 1, ends, real)
         tl.store(rows + 2, splits, real)
         before += tl.sum(places)
+
+
+def launch_before(attending: KernelLaunch) -> KernelLaunch:
+    theirs = attending.config
+    config = BalanceConfig(pdl=theirs.pdl, tile=theirs.tile, block=theirs.block, key_ranges=theirs.key_ranges)
+    return attending._replace(kernel=assign_splits, config=config, programs=1)
 
 
 @triton.jit

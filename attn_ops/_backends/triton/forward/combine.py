@@ -9,13 +9,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attn_ops._backends.gpu import ceil_div
 from attn_ops._backends.triton.arguments import Addresses, Call
-from attn_ops._backends.triton.balance import TABLE
+from attn_ops._backends.triton.configs import ResultConfig
+from attn_ops._backends.triton.forward.balance import TABLE
 from attn_ops._backends.triton.results import store_result
-from attn_ops._backends.triton.runtime import kernel, pdl_wait, pointer
-from attn_ops._backends.triton.scheduler import Schedule, Split
+from attn_ops._backends.triton.runtime import kernel, pdl_wait, pointer, with_overrides
+from attn_ops._backends.triton.scheduler import KernelLaunch, Schedule, Split, usual_rows
 from attn_ops._backends.triton.softmax import Partial, finite_or_zero
+from attn_ops._problem import Problem
 
+MOST_PROGRAMS = 4096  # enough to fill any GPU
 HEADER = tl.constexpr(8)
 STATS = tl.constexpr(4)  # row max, row sum, offset, and a word that keeps rows 16-byte aligned
 
@@ -159,3 +163,12 @@ def combine(at: Addresses, call: Call, schedule: Schedule, config: tl.constexpr)
         flat = header.first_row + row + tl.arange(0, 1)
         token, head = flat // call.group_size, kv_head * call.group_size + flat % call.group_size
         store_result(at, call, partial, header.sequence, token, head, tl.full((1,), 1, tl.int1), config)
+
+
+def launch_after(p: Problem, attending: KernelLaunch) -> KernelLaunch:
+    schedule, theirs = attending.schedule, attending.config
+    config = ResultConfig(pdl=theirs.pdl, dtype=theirs.dtype, v_width=theirs.v_width, row_vector=1)
+    headers = (schedule.split_places or schedule.places) * p.kv_heads
+    rows = schedule.partial_rows if schedule.split_places else min(schedule.partial_rows, usual_rows(p))
+    programs = headers * min(rows, ceil_div(MOST_PROGRAMS, headers))
+    return attending._replace(kernel=combine, config=with_overrides(combine, config), programs=programs)
