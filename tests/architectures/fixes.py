@@ -40,3 +40,27 @@ MISSING = {
     "n_shared_experts": 1,
     "moe_intermediate_size": 64,
 }
+
+_BERT, _VIT = {"model_type": "bert"}, {"model_type": "vit"}
+_DECODER = _BERT | {"is_decoder": True, "add_cross_attention": True}
+_RESNET = {"model_type": "resnet", "depths": [1] * 4, "hidden_sizes": [8] * 4, "out_features": ["stage4"]}
+_INDEXER = dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=256, indexer_budget=4, indexer_compress_ratio=2)
+
+# Arguments for the config, where it has no default or that needs another package.
+ARGUMENTS = {
+    "encoder-decoder": {"encoder": _BERT, "decoder": _DECODER},
+    "vision-encoder-decoder": {"encoder": _VIT, "decoder": _DECODER},
+    "speech-encoder-decoder": {"encoder": {"model_type": "wav2vec2"}, "decoder": _DECODER},
+    "vision-text-dual-encoder": {"vision_config": _VIT, "text_config": _BERT},
+    **{name: {"backbone_config": _RESNET} for name in ("detr", "conditional_detr", "dab-detr", "table-transformer")},
+    "deformable_detr": {"backbone_config": _RESNET | {"out_features": ["stage2", "stage3", "stage4"]}},
+    "dbrx": {"d_model": 64, "attn_config": {"rope_theta": 1e4, "clip_qkv": 8}, "ffn_config": {"hidden_size": 64}},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    "diffusion_gemma": {"vision_config": {"model_type": "gemma4_vision"}},
+    "gemma4_vision": {"pooling_kernel_size": 1},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 2},
+    "zamba2": {"hidden_size": 64, "num_attention_heads": 2, "n_mamba_heads": 2},
+    "zamba": {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 14},
+    "emu3": {"vq_config": {"base_channels": 32, "hidden_size": 128}},
+}

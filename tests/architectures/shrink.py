@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import transformers
 
-from .fixes import FIXES, MISSING
+from .fixes import ARGUMENTS, FIXES, MISSING
 
 VOCABULARY, HEADS = 512, 2
 WIDTHS = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "hidden_dim", "emb_dim")
@@ -101,8 +101,10 @@ def configs(name) -> Iterator["transformers.PreTrainedConfig"]:
     kind = transformers.CONFIG_MAPPING[name]
     for narrow, shallow, capped in ((1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 0, 1), (1, 1, 0), (0, 1, 0), (0, 0, 0)):
         with suppress(Exception):
-            fields, widths, token_ids = kind().to_dict(), {}, {}
+            fields, widths, token_ids = kind(**copy.deepcopy(ARGUMENTS.get(name, {}))).to_dict(), {}, {}
             for table in list(_tables(fields)):
+                for unwanted in ("_name_or_path", "output_attentions"):  # DBRX refuses its own
+                    table.pop(unwanted, None)
                 _complete(table, name)
                 if capped:
                     _cap(table, token_ids)

@@ -61,6 +61,15 @@ def _media(config, names):
                     "input_features": torch.randn(BATCH, *shape),
                     "input_features_mask": torch.ones(BATCH, length).long(),
                 }
+    if "flattened_patches" in names:  # each patch starts with its row and column
+        patches = torch.cat([torch.randint(1, 4, (BATCH, LENGTH, 2)), torch.randn(BATCH, LENGTH, 768)], dim=-1)
+        yield {"flattened_patches": patches, "attention_mask": RIGHT}
+    if "perceiver_embeddings" in names:
+        pixels = next(_images(config, names))[0][:, None]
+        yield {"pixel_values": pixels, "image_attention_mask": torch.ones(BATCH, LENGTH, 1, dtype=torch.long)}
+    if "past_values_padding" in names:
+        zeros = torch.zeros(BATCH, 64, dtype=torch.long)
+        yield {"past_values": torch.randn(BATCH, 64), "past_values_padding": zeros, "freq": zeros[:, :1]}
     if "past_values" in names:
         length, channels = _field(config, "context_length", default=64), _field(config, "num_input_channels", default=1)
         yield from ({"past_values": torch.randn(BATCH, length, *last)} for last in ((channels,), ()))
