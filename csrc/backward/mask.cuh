@@ -28,12 +28,13 @@ INLINE u32 transpose_bits(u32 rows) {
 }
 
 struct TileMask {
-  const Problem& p;
+  const BackwardParams& params;
   const Job& job;
   const Iteration& at;
   const u32 flags;      // a step's
   const void* staging;  // 2 KB of the warp's own, in each of a tile's panels
   ScoreBits seen = {};  // by all but an additive mask
+  const Problem& p = params.problem;
 
   // With both modifications the compiler would hoist what masked and unmasked tiles have in common, and spill it.
   INLINE bool applies() const { return flags & (Step::EDGE | Step::PARTIAL) || (Config::SOFTCAP && Config::ALIBI); }
@@ -50,16 +51,15 @@ struct TileMask {
     return static_cast<const char*>(staging) + offset + first_row / 64 * GradScores::STRIDE + first_row % 64 * 32;
   }
 
+  // What lies past the end of a row is copied too, but those keys are dead.
   INLINE void start_reading() const {
     if (STAGED && flags & Step::PARTIAL) {
       int row = lane_id() / MASK_CHUNKS, chunk = lane_id() % MASK_CHUNKS;
-      int key = first_key() < job.k_len ? first_key() : 0;  // keys past the end are hidden anyway
-      int bytes_left = min(job.k_len - key, 16) * bytes_of(MASK) - 16 * chunk;
+      const char* tail = chunk_of(end_of_mask(params));
       UNROLL for (int first_row = 0; first_row < TILE_ROWS; first_row += 32 / MASK_CHUNKS) {
-        const char* from = entries_of(first_row + row) + i64(key) * bytes_of(MASK);
-        int shift = Config::ALIGNED_MASK ? 0 : u64(from) % 16;
-        int bytes = clamp(bytes_left + shift, 0, 16);
-        copy_async<16>(shared_address(staged(first_row, row, chunk)), from - shift + (bytes ? 16 * chunk : 0), bytes);
+        const char* from = entries_of(first_row + row) + i64(first_key()) * bytes_of(MASK) + 16 * chunk;
+        if (!Config::ALIGNED_MASK) from = chunk_of(from);
+        copy_async<16>(shared_address(staged(first_row, row, chunk)), from < tail ? from : params.tensors.mask_tail, 16);
       }
     }
   }

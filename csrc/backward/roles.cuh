@@ -19,7 +19,7 @@ template <class Memory> struct HalfOfKeys {
 
   // A warp's rows of dS are free for its next mask once both warpgroups have stored the present tile's.
   INLINE TileMask mask_of(const Job& job, const Iteration& at, u32 use, u32 flags) const {
-    return {params.problem, job, at, flags, shared.grad_scores[use % 2].chunks[0] + first_key_of_warp()};
+    return {params, job, at, flags, shared.grad_scores[use % 2].chunks[0] + first_key_of_warp()};
   }
   INLINE void read_mask_ahead(const Job& job, u32 use) const {
     shared.step_ring.wait_until_full(use);
@@ -111,7 +111,7 @@ template <class Memory, bool DK> struct OneGradient {
       start_key_gradient(sums, grad_scores, operands.q, use);
     } else {
       start_scores(s, shared.k, 0, operands.q, use);
-      TileMask mask = {params.problem, job, at, flags, passed};
+      TileMask mask = {params, job, at, flags, passed};
       mask.start_reading();
       ScoreBits kept = find_kept(params.problem, job, at);
       mask.finish_reading();
