@@ -58,8 +58,9 @@ def _query_tiling(p: Problem) -> Tiling:
 def _key_tiling(p: Problem, for_k: bool, for_v: bool) -> Tiling:
     if p.q.dtype == torch.float32:
         if _widest(p) == 64:
-            return Tiling(32, 64, 4, 2, 2)
-        return Tiling(32, 64, 4, 2, 1) if for_k else Tiling(32, 128, 8, 2, 1)
+            return Tiling(64, 128, 8, 2, 1) if _is_plain(p) else Tiling(32, 64, 4, 2, 2)
+        tile, stages = (64, 1) if _is_plain(p) else (32, 2)
+        return Tiling(tile, 64, 4, stages, 1) if for_k else Tiling(tile, 128, 8, stages, 1)
     if _widest(p) == 256:
         return Tiling(32, 128, 8, 3, 1) if for_k else Tiling(32, 128, 8, 4, 1)
     tile = 64 if _is_plain(p) else 32
