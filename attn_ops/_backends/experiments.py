@@ -9,7 +9,19 @@ from typing import Any, TypeVar
 
 Config = TypeVar("Config", bound=Any)
 
-NAMES = {"decode", "prefill", "costs", "combine", "mla", "mla_costs", "backward", "jobs", "write_cache", "merge"}
+NAMES = {
+    "decode",
+    "prefill",
+    "costs",
+    "combine",
+    "mla",
+    "mla_costs",
+    "backward",
+    "jobs",
+    "early_keys",
+    "write_cache",
+    "merge",
+}
 NAMES |= {"append", "triton_append_rows"}
 NAMES |= {f"triton_{name}" for name in ("attend_tiles", "attend_stream_k", "assign_splits", "combine", "write_rows")}
 NAMES |= {f"triton_{name}" for name in ("merge_rows", "differentiate_queries", "differentiate_keys")}

@@ -71,7 +71,8 @@ struct Layout {
   i64 window_left, window_right;  // -1 for no bound; causality is window_right = 0
   ScoreModLayout score_mod;
   Divisor page_size;
-  int has_bounds;  // whether anything but causality hides keys
+  int has_bounds;     // whether anything but causality hides keys
+  int plain_indices;  // whether the offsets and lengths are contiguous int32
   int batch, max_q_len, capacity, pages, kv_heads, group_size, draft_width;
   Dtype sinks_dtype;
   RowStrides key_ranges, attn_mask;  // in bytes, and 0 where broadcast; the ranges' third leads from `first` to `end`

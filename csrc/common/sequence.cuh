@@ -57,11 +57,35 @@ struct Sequence {
   bool draft;  // whether draft_mask applies
 };
 
+struct Extents {
+  Range queries, keys;
+};
+
+// `b` is the nearest sequence that is not padding. Every first load of a kernel waits for this, so contiguous int32
+// vectors have a way of their own, with a quarter of the instructions.
+INLINE Extents read_extents(const Problem& p, int seq, int b) {
+  const auto& [tensors, layout] = p;
+  if (!layout.plain_indices) {
+    Offsets queries = load_query_offsets(p, seq), keys = load_key_offsets(p, b);
+    return {queries.clamped(layout.max_q_len), keys.clamped(layout.capacity)};
+  }
+  auto entry = [](const char* vector, int i, int otherwise, bool wanted = true) {
+    return vector && wanted ? reinterpret_cast<const int*>(vector)[i] : otherwise;
+  };
+  auto clamped = [](Range range, int limit) {
+    int first = max(min(range.first, limit), 0);
+    return Range{first, max(min(range.end, limit), first)};
+  };
+  Range queries = {entry(tensors.cu_seqlens_q, seq, 0, seq >= 0),
+                   entry(tensors.cu_seqlens_q, seq + 1, FAR, seq < layout.batch)};
+  Range keys = {entry(tensors.cu_seqlens_k, b, 0), entry(tensors.cu_seqlens_k, b + 1, entry(tensors.seq_lens, b, FAR))};
+  return {clamped(queries, layout.max_q_len), clamped(keys, layout.capacity)};
+}
+
 INLINE Sequence read_sequence(const Problem& p, int seq) {
   const auto& [tensors, layout] = p;
   int b = clamp(seq, 0, layout.batch - 1);
-  Offsets query_offsets = load_query_offsets(p, seq), key_offsets = load_key_offsets(p, b);
-  Range queries = query_offsets.clamped(layout.max_q_len), keys = key_offsets.clamped(layout.capacity);
+  auto [queries, keys] = read_extents(p, seq, b);
   int q_len = queries.size(), k_len = keys.size();
   Range live = {0, is_padding(p, seq) ? 0 : k_len};
   bool draft = q_len <= layout.draft_width;

@@ -44,6 +44,8 @@ extern "C" __global__ __launch_bounds__(MOST_THREADS, 1) void attn_ops_decode(co
   KeyValueBlock* stages = reinterpret_cast<KeyValueBlock*>(storage) + warp * STAGES;
   pdl_wait();
   pdl_launch_dependents();
+  if (threadIdx.x + 128 >= blockDim.x) schedule.early_keys.prefetch<128, DIM * STORED_BYTES>(params.problem, threadIdx.x % 128);
+  __syncwarp();
   Fetcher fetcher{params, team, splits[warp], find_range(params, team)};
   if (team.range < schedule.stream_k.ranges.value) attend_range(params, team, fetcher, stages);
   if (INVARIANT) write_invariant_jobs(params);

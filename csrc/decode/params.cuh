@@ -1,5 +1,6 @@
 // The decode kernel's config and parameters, as attn_ops/_backends/cuda/kernels/decode.py sets them.
 #pragma once
+#include "common/early_keys.cuh"
 #include "common/stream_k.cuh"
 
 constexpr Dtype ELEMENT = Config::ELEMENT, STORED = Config::STORED;  // of q and out, and of the caches
@@ -19,6 +20,7 @@ struct DecodeSchedule {
   Divisor head_tiles;                         // tiles across a GQA group
   Divisor head_sets;                          // kv_heads * head_tiles; each has its own team in every range
   int split_q_len, split_passes, max_splits;  // if INVARIANT: which sequences are split, and the room that each has
+  EarlyKeys early_keys;
 };
 
 struct DecodeParams {

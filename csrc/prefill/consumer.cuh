@@ -170,15 +170,12 @@ struct Consumer {
     }
   }
 
-  template <bool FIRST> INLINE void find_weights() {
-    if constexpr (FIRST) softmax.exponentiate_below_max(s, offset, weights, softmax.sum);
-    else softmax.add_block(s, offset, weights, o);
+  template <bool FIRST> INLINE void end_block() {
     if constexpr (Config::DROPOUT) dropout.apply(params.problem, weights, first_key);
     output_begun = !FIRST;
     ++use, --blocks_left, first_key = MASKED ? seen.first_key : first_key - BLOCK_KEYS;
   }
 
-  // FIRST: the scores open a tile, and the output closes the one before.
   template <bool FIRST> INLINE void multiply() {
     wait_for_turn();
     start_scores();
@@ -186,29 +183,55 @@ struct Consumer {
     pass_turn();
     wgmma_wait<1>();
     take_scores<FIRST>();
-    wait_for_output();
   }
 
-  // From a tile that has begun, up to the next in which this warpgroup has no rows.
-  INLINE void run_pipeline() {
+  // The pipeline's first iteration, which has no output to start.
+  INLINE void fill_pipeline() {
     wait_for_turn();
     start_scores();
     pass_turn();
     wgmma_wait<0>();
     take_scores<true>();
+    softmax.exponentiate_below_max(s, offset, weights, softmax.sum, [](int) {});
+    end_block<true>();
+  }
+
+  INLINE void iterate_within_tile() {
+    multiply<false>();
+    softmax.add_block(s, offset, weights, o, [&] {
+      // This passes at once. ptxas would move the next wait up past the early weights, but not past a loop.
+      if (Config::EARLY_WEIGHTS) shared.v_ring.wait_until_full(use - 1);
+      wait_for_output();
+    });
+    end_block<false>();
+  }
+
+  // The scores open a tile, and the output closes the one before.
+  INLINE void iterate_across_tiles(FinishedTile& finished) {
+    multiply<true>();
+    wait_for_output();
+    OutputStore store = finished.begin_store(o, staging());
+    softmax.exponentiate_below_max(s, offset, weights, softmax.sum, [&](int part) { store.run(part, BLOCK_KEYS / 16); });
+    __syncwarp();  // or the compiler takes the loops around this for divergent, and gives up its uniform registers
+    end_block<true>();
+  }
+
+  INLINE void drain_pipeline(FinishedTile& finished) {
+    start_output();
+    wait_for_output();
+    OutputStore store = finished.begin_store(o, staging());
+    if (__any_sync(ALL_LANES, finished.to[0] != nullptr)) store.run();
+    __syncwarp();
+  }
+
+  // From a tile that has begun, up to the next in which this warpgroup has no rows.
+  INLINE void run_pipeline() {
+    fill_pipeline();
     while (true) {
-      find_weights<true>();
-      NO_UNROLL while (blocks_left) multiply<false>(), find_weights<false>();
+      NO_UNROLL while (blocks_left) iterate_within_tile();
       FinishedTile finished(params.problem, shared.tile(tile_number++), softmax);
-      if (!begin_tile()) {
-        start_output();
-        wait_for_output();
-        finished.store(o, staging());
-        return __syncwarp();  // or the compiler takes the loop around this for divergent, and gives up its uniform registers
-      }
-      multiply<true>();
-      finished.store(o, staging());
-      __syncwarp();
+      if (!begin_tile()) return drain_pipeline(finished);
+      iterate_across_tiles(finished);
     }
   }
 

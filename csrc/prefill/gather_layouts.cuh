@@ -25,7 +25,7 @@ struct WarpKeys {
 // Rows, in pieces of 16 bytes. Adjacent lanes copy adjacent memory: along a key, or, if x-packed, ACROSS keys.
 template <int COLUMNS, bool ACROSS> struct GatheredRows {
   static constexpr int PIECE_BYTES = 16, CHUNKS = 2 / STORED_BYTES;  // a piece widens to this many chunks of 8 columns
-  static constexpr int PIECES = COLUMNS / 8 / CHUNKS,
+  static constexpr int ROW_BYTES = COLUMNS * STORED_BYTES, PIECES = ceil_div(ROW_BYTES, 16),
                        LANES = ACROSS ? (WARP_KEYS == 16 ? 2 : 1) : 8 / CHUNKS;  // of a key
   static constexpr int PASSES = WARP_KEYS * LANES / 32, EACH = ceil_div(PIECES, LANES), COUNT = PASSES * EACH;
 
@@ -40,8 +40,8 @@ template <int COLUMNS, bool ACROSS> struct GatheredRows {
         u32 ahead = i * LANES * CHUNKS;  // in chunks
         u32 to = ahead / 8 * Operand<1>::PANEL_STRIDE + (warp * WARP_KEYS + key) * PANEL_ROW_BYTES + swizzled(key, first_piece * CHUNKS + ahead % 8);
         // Past a row's end it still lies inside the panel.
-        bool exists = (i + 1) * LANES <= PIECES || first_piece + i * LANES < PIECES;
-        visit(pass * EACH + i, to, from + i * LANES * stride, exists && keys.is_live(key) ? 16 : 0);
+        int bytes = 16 * (i + 1) * LANES <= ROW_BYTES ? 16 : clamp<int>(ROW_BYTES - 16 * (first_piece + i * LANES), 0, 16);
+        visit(pass * EACH + i, to, from + i * LANES * stride, keys.is_live(key) ? bytes : 0);
       }
     }
   }
@@ -79,5 +79,5 @@ struct GatheredColumns {
 
 template <bool TRANSPOSED> struct GatheredValuesFor : GatheredRows<V_DIM, false> {};
 template <> struct GatheredValuesFor<true> : GatheredColumns {};
-using GatheredKeys = GatheredRows<DIM, Config::K_PACKED>;
+using GatheredKeys = GatheredRows<Config::DIM, Config::K_PACKED>;
 using GatheredValues = GatheredValuesFor<Config::V_TRANSPOSED>;

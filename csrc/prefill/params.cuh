@@ -1,15 +1,17 @@
 // The prefill kernel's config and parameters, as attn_ops/_backends/cuda/kernels/prefill.py sets them.
 #pragma once
 #include "common/block_states.cuh"
+#include "common/early_keys.cuh"
 #include "common/stream_k.cuh"
 
 constexpr Dtype ELEMENT = Config::ELEMENT, STORED = Config::STORED;  // of q and out, and of the caches
-constexpr int DIM = Config::DIM, V_DIM = Config::V_DIM, BLOCK_KEYS = Config::BLOCK_KEYS, COPY_KEYS = Config::COPY_KEYS;
+// Rows are padded with zeros, up to what the products take.
+constexpr int DIM = ceil_div(Config::DIM, 16) * 16, V_DIM = Config::V_DIM, BLOCK_KEYS = Config::BLOCK_KEYS,
+              COPY_KEYS = Config::COPY_KEYS;
 constexpr int WARPGROUPS = Config::WARPGROUPS, STAGES = Config::STAGES, Q_STAGES = Config::Q_STAGES;
 constexpr bool FP8 = Config::FP8, GATHER = Config::GATHER, INTERLEAVED = Config::INTERLEAVED;
-constexpr int V_COLUMNS =
-    V_DIM < 48 ? 48 : ceil_div(V_DIM, 16) * 16;  // of the output's product; TMA fills the rest with zeros
-constexpr bool MASKED = Config::MASKED;          // by `attn_mask`
+constexpr int V_COLUMNS = V_DIM < 48 ? 48 : ceil_div(V_DIM, 16) * 16;
+constexpr bool MASKED = Config::MASKED;  // by `attn_mask`
 constexpr bool ADDITIVE = MASKED && Config::MASK != Dtype::boolean;
 constexpr bool WIDENS = FP8 && !GATHER;  // a warpgroup stands between TMA and the consumers
 
@@ -65,6 +67,7 @@ struct PrefillSchedule {
   int gang_choices;
   Costs costs;
   BlockStates states;  // if MASKED
+  EarlyKeys early_keys;
 
   INLINE int tiling_of(Range queries) const { return queries.size() > short_q_len; }
 };

@@ -15,7 +15,7 @@ constexpr int PRODUCER_REGISTERS =
 INLINE void set_up(const PrefillParams& params, Shared& shared) {
   if (threadIdx.x == THREADS - 32) {
   UNROLL for (Barrier& ready : shared.tile_ready) ready.init(1);
-    shared.tile_wanted.init(1), shared.v_landed[0].init(1), shared.v_landed[1].init(1);
+    shared.tile_wanted.init(1), shared.keys_sent.init(1), shared.v_landed[0].init(1), shared.v_landed[1].init(1);
     shared.q_ring.init(1, CONSUMER_WARPS);
     constexpr int FILLING_WARPS = GATHER ? GATHER_WARPS : WIDENS ? 4 : 1;
     shared.k_ring.init(FILLING_WARPS, CONSUMER_WARPS), shared.v_ring.init(FILLING_WARPS, CONSUMER_WARPS);
@@ -59,16 +59,20 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attn_ops_prefill(const 
   pdl_wait();
   pdl_launch_dependents();
   bool stream_k = takes_stream_k(params);
+  if (int thread = threadIdx.x - (THREADS - 256); stream_k && thread >= 0)
+    params.schedule.early_keys.prefetch<256, Config::DIM * bytes_of(STORED)>(params.problem, thread);
+  __syncwarp();
   if (stream_k && warp < params.schedule.gangs[0].stream_k.warps) measure_line(params, shared.survey());
-  __syncthreads();
 
   if (warp < PRODUCER_THREADS / 32) {
     shrink_registers<PRODUCER_REGISTERS>();
+    if (warp || stream_k) meet();
     if (warp) produce(params, shared, warp - 1);
     else if (stream_k) schedule_range(params, shared);
     else schedule_whole_tiles(params, shared);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
+    meet();
     Consumer{params, shared, warp / 4 - PRODUCER_THREADS / 128}.run();
   }
 }

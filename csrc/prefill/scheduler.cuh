@@ -2,6 +2,10 @@
 #pragma once
 #include "prefill/shared.cuh"
 
+// Every warp comes here once, after which the barriers are set up and the line is measured. With whole tiles the
+// scheduler comes only when it has found its first.
+INLINE void meet() { named_sync(0, THREADS); }
+
 INLINE bool takes_stream_k(const PrefillParams& params) {
   if (!Config::WHOLE_TILES || params.schedule.order == Order::stream_k) return true;
   int tokens = params.problem.layout.max_q_len;
@@ -123,6 +127,7 @@ INLINE void schedule_whole_tiles(const PrefillParams& params, Shared& shared) {
       }
     }
     if (found) skip_hidden_blocks<32>(params.problem, params.schedule, queue.next());
+    if (!number) __syncwarp(), meet();
     if (lane_id() == 0) queue.announce();
     __syncwarp();
     if (!found) return;

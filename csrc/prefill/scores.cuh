@@ -3,6 +3,7 @@
 #include "common/dropout.cuh"
 #include "common/softmax.cuh"
 #include "prefill/shared.cuh"
+#include "ptx/wgmma.cuh"
 
 constexpr int SCORES = BLOCK_KEYS / 2;
 using Scores = float[SCORES];
@@ -111,31 +112,44 @@ struct OnlineSoftmax {
     return max_over_lanes<1, 4>(fmaxf(fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])) + offset);
   }
 
-  INLINE void exponentiate(const Scores& s, const float (&shifts)[2], Weights& weights, float (&total)[2]) const {
+  INLINE float weight(const Scores& s, int i, const float (&shifts)[2]) const {
+    return exp2_fast(fmaf(s[i], scale[row_of(i)], shifts[row_of(i)]));
+  }
+
+  // `weight_of(i)` gives each. `between(n)` is called after each 16 keys, for other work to go between the exponentials.
+  static INLINE void pack_and_sum(auto weight_of, Weights& weights, float (&total)[2], auto between) {
     UNROLL for (int i = 0; i < SCORES; i += 2) {
       int r = row_of(i);
-      float low = exp2_fast(fmaf(s[i], scale[r], shifts[r])), high = exp2_fast(fmaf(s[i + 1], scale[r], shifts[r]));
+      float low = weight_of(i), high = weight_of(i + 1);
       weights[i / 8][i / 2 % 4] = pack_pair<OPERAND>(low, high);
       total[r] = i < 4 ? low + high : total[r] + (low + high);
+      if (i % 8 == 6) between(i / 8);
     }
   }
 
   // For a row max that is known to be high enough.
-  INLINE void exponentiate_below_max(Scores& s, const float (&offset)[2], Weights& weights, float (&total)[2]) const {
+  INLINE void exponentiate_below_max(Scores& s, const float (&offset)[2], Weights& weights, float (&total)[2], auto between) const {
     if (__any_sync(ALL_LANES, is_huge(0) | is_huge(1))) {
       UNROLL for (int i = 0; i < SCORES; ++i)
         if (int r = row_of(i); is_huge(r)) s[i] = (ScoreMod<Config>::HAS_OFFSET ? s[i] + offset[r] : s[i]) - row_max[r];
     }
-    exponentiate(s, {is_huge(0) ? WEIGHT_SHIFT : shift(0, offset), is_huge(1) ? WEIGHT_SHIFT : shift(1, offset)}, weights, total);
+    const float shifts[] = {is_huge(0) ? WEIGHT_SHIFT : shift(0, offset), is_huge(1) ? WEIGHT_SHIFT : shift(1, offset)};
+    pack_and_sum([&](int i) { return weight(s, i, shifts); }, weights, total, between);
   }
 
   INLINE void find_row_max(const Scores& s, const float (&offset)[2]) {
     UNROLL for (int r = 0; r < 2; ++r) row_max[r] = fmaxf(block_max(s, r, offset[r]), LOWEST);
   }
 
-  INLINE void add_block(Scores& s, const float (&offset)[2], Weights& weights, Output& o) {
-    float total[2];
-    exponentiate(s, {shift(0, offset), shift(1, offset)}, weights, total);
+  // `wait_for_output` frees `weights` and `o`. As many weights as there are registers for are found before that.
+  INLINE void add_block(Scores& s, const float (&offset)[2], Weights& weights, Output& o, auto wait_for_output) {
+    constexpr int EARLY = Config::EARLY_WEIGHTS < SCORES ? Config::EARLY_WEIGHTS : SCORES;
+    const float shifts[] = {shift(0, offset), shift(1, offset)};
+    float early[EARLY + !EARLY], total[2];
+    UNROLL for (int i = 0; i < EARLY; ++i) early[i] = weight(s, i, shifts);
+    if constexpr (EARLY) pin(early);
+    wait_for_output();
+    pack_and_sum([&](int i) { return i < EARLY ? early[i] : weight(s, i, shifts); }, weights, total, [](int) {});
     bool doubt[2] = {bool(total[0] > MOST_WEIGHT | is_huge(0)), bool(total[1] > MOST_WEIGHT | is_huge(1))};
     if (__builtin_expect(__any_sync(ALL_LANES, doubt[0] | doubt[1]), false)) {
       float rescale[2];
@@ -147,7 +161,7 @@ struct OnlineSoftmax {
         sum[r] *= rescale[r], row_max[r] = new_max;
       }
       UNROLL for (int i = 0; i < V_COLUMNS / 2; ++i) o[i] *= rescale[row_of(i)];
-      exponentiate_below_max(s, offset, weights, total);
+      exponentiate_below_max(s, offset, weights, total, [](int) {});
     }
     sum[0] += total[0], sum[1] += total[1];
   }

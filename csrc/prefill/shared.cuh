@@ -77,7 +77,7 @@ struct Shared {
   RangeCursor cursor;
   TilePosition position;  // this and the next are for whole tiles what the cursor is for stream-K
   u32 tile_starts[33];
-  Barrier tile_ready[QUEUE_TILES], tile_wanted, v_landed[2];
+  Barrier tile_ready[QUEUE_TILES], tile_wanted, keys_sent, v_landed[2];
   Ring<Q_STAGES> q_ring;
   Ring<STAGES> k_ring, v_ring;
   Ring<LANDING_STAGES> landing_rings[2];

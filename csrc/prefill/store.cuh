@@ -5,33 +5,43 @@
 #include "prefill/scores.cuh"
 #include "ptx/mma.cuh"
 
-// Through a little shared memory, a lane trades 4 bytes of each of four matrices for 16 adjacent ones. A warp's
-// accesses run in order, so several trades are under way at once.
-INLINE void store_output(const Output& o, const float (&factors)[2], char* const (&rows)[2], char* staging) {
-  constexpr int MATRICES = V_DIM / 8, CHUNKS = ceil_div(MATRICES, 4), AT_ONCE = 4;
-  auto matrix_row = [&](int matrix, int index) {  // rotated, so that neither side has bank conflicts
-    return staging + matrix * 128 + (index + matrix * 2) % 8 * 16;
-  };
-  u32 lane = lane_id(), to = shared_address(matrix_row(lane / 8, lane % 8));
-  const uint4* from = reinterpret_cast<uint4*>(matrix_row(lane % 4, lane / 4));
+// Through a little shared memory, a lane trades 4 bytes of each of four matrices for 16 adjacent ones, which it stores
+// a step later. Stores leave an SM slowly, so the steps can be spread among other work.
+struct OutputStore {
+  static constexpr int MATRICES = V_DIM / 8, CHUNKS = ceil_div(MATRICES, 4), STEPS = 2 * CHUNKS + 1;
+  const Output& o;
+  const float (&factors)[2];
+  char* const (&rows)[2];
+  char* staging;
   uint4 chunks[2 * CHUNKS];
-  UNROLL for (int n = 0; n < 2 * CHUNKS + AT_ONCE; ++n) {
-    if (int done = n - AT_ONCE, first = done % CHUNKS * 4; done >= 0) {
+
+  INLINE char* matrix_row(u32 matrix, u32 index) const {  // rotated, so that neither side has bank conflicts
+    return staging + matrix * 128 + (index + matrix * 2) % 8 * 16;
+  }
+
+  INLINE void step(int n) {
+    u32 lane = lane_id();
+    if (int done = n - 1, first = done % CHUNKS * 4; done >= 0) {
       uint4* row = reinterpret_cast<uint4*>(rows[done / CHUNKS]);
       if (row && (first + 4 <= MATRICES || lane % 4 < MATRICES - first)) __stwb(row + first + lane % 4, chunks[done]);
     }
-    if (n >= 2 * CHUNKS) continue;
+    if (n >= 2 * CHUNKS) return;
     u32 pairs[4];
     UNROLL for (int r = n / CHUNKS, m = 0; m < 4; ++m) {
       int i = 4 * min(n % CHUNKS * 4 + m, MATRICES - 1) + 2 * r;
       pairs[m] = pack_pair<ELEMENT>(o[i] * factors[r], o[i + 1] * factors[r]);
     }
-    store_matrices(to, pairs);
+    store_matrices(shared_address(matrix_row(lane / 8, lane % 8)), pairs);
     __syncwarp();
-    chunks[n] = *from;
+    chunks[n] = *reinterpret_cast<uint4*>(matrix_row(lane % 4, lane / 4));
     __syncwarp();
   }
-}
+
+  INLINE void run(int part = 0, int parts = 1) {
+    UNROLL for (int n = 0; n < STEPS; ++n)
+      if (n * parts / STEPS == part) step(n);
+  }
+};
 
 // Arrays are of the thread's two rows, which go through each step together, so that their latencies overlap.
 struct FinishedTile {
@@ -107,14 +117,17 @@ struct FinishedTile {
       __stwb(reinterpret_cast<float2*>(to[r]) + 4 * j + lane_id() % 4, {o[4 * j + 2 * r], o[4 * j + 2 * r + 1]});
   }
 
-  INLINE void store(Output& o, char* staging) const {
-    if (!__any_sync(ALL_LANES, to[0] != nullptr)) return;
-    if constexpr (FP8 || Config::DROPOUT) {
-      float scale = FP8 ? v_scale_of(p, tile.kv_head) : p.layout.dropout_scale;
-      UNROLL for (float& x : o) x *= scale;
+  // Once the output is complete. A split's is stored here, and leaves the returned store with no rows.
+  INLINE OutputStore begin_store(Output& o, char* staging) {
+    if (__any_sync(ALL_LANES, to[0] != nullptr)) {
+      if constexpr (FP8 || Config::DROPOUT) {
+        float scale = FP8 ? v_scale_of(p, tile.kv_head) : p.layout.dropout_scale;
+        UNROLL for (float& x : o) x *= scale;
+      }
+      if constexpr (Config::INVARIANT) add_earlier_splits(o, 0), add_earlier_splits(o, 1), __syncwarp();
+      if (uniform(tile.partial_row)) store_partial(o, 0), store_partial(o, 1), to[0] = to[1] = nullptr;
     }
-    if constexpr (Config::INVARIANT) add_earlier_splits(o, 0), add_earlier_splits(o, 1), __syncwarp();
-    if (uniform(tile.partial_row)) store_partial(o, 0), store_partial(o, 1);
-    else store_output(o, factors, to, staging);
+    __syncwarp();
+    return {o, factors, to, staging};
   }
 };

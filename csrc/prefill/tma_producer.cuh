@@ -70,6 +70,7 @@ template <int PANELS, u32 SIZE> INLINE void load_keys(const PrefillParams& param
   at.for_each_block(params, shared, [&](const Tile& tile) {
     if (at.blocks_left == min(tile.blocks, BLOCKS_TO_CLAIM_AHEAD) && lane_id() == 0) shared.tile_wanted.arrive();
     at.copy(blocks[at.use % SIZE], ring.wait_until_free(at.use));
+    if (at.use < 2 && at.use == min(shared.tile(0).blocks - 1, 1)) shared.keys_sent.arrive_once();
   });
 }
 
@@ -87,6 +88,7 @@ template <int PANELS, u32 SIZE> INLINE void load_values(const PrefillParams& par
     int copied = params.problem.tensors.block_table ? ceil_div<u32>(live_end, COPY_KEYS) * COPY_KEYS : in_tensor;
     Range before = {0, min(live.first - at.first_key, BLOCK_KEYS)}, after = {live_end, copied};
     bool edge = uniform(before.size() > 0 || after.size() > 0);
+    if (at.use < 2) shared.keys_sent.wait(0);  // copies arrive in order, and the first two blocks of keys are needed first
     Barrier& full = ring.wait_until_free(at.use);
     auto& block = blocks[at.use % SIZE];
     at.copy(block, edge ? shared.v_landed[turn] : full);

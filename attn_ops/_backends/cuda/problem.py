@@ -51,7 +51,7 @@ Layout = struct(
     (c_int64, "table_row_bytes table_entry_bytes sinks_stride k_scale_stride v_scale_stride window_left window_right"),
     (score_mod.ScoreModLayout, "score_mod"),
     (Divisor, "page_size"),
-    (c_int32, "has_bounds batch max_q_len capacity pages kv_heads group_size draft_width sinks_dtype"),
+    (c_int32, "has_bounds plain_indices batch max_q_len capacity pages kv_heads group_size draft_width sinks_dtype"),
     (RowStrides, "key_ranges attn_mask"),
     (c_int32, "wide_key_ranges additive_mask"),
     (c_uint32, "dropout_threshold"),
@@ -101,8 +101,14 @@ def exact_layout(outline_layout: Any, p: Problem) -> bytes:
     return bytes(layout)
 
 
+def has_bounds(p: Problem) -> bool:
+    """Whether anything but causality and the masks hides keys."""
+    vectors = (p.seq_starts, p.seq_ends, p.q_positions)
+    return p.window_left >= 0 or p.reach_right > 0 or any(t is not None for t in vectors)
+
+
 def describe_layout(p: Problem) -> Any:
-    bounds = (p.seq_starts, p.seq_ends, p.q_positions)
+    extents = (p.cu_seqlens_q, p.cu_seqlens_k, p.seq_lens)
     layout = Layout(
         k=_key_strides(p.k, p.k.stride(3) if key_layout(p.k) == "x-packed" else 0),
         v=_key_strides(p.v, p.v.stride(3) if value_layout(p.v) == "transposed" else 0),
@@ -111,7 +117,8 @@ def describe_layout(p: Problem) -> Any:
         window_left=min(p.window_left, WIDEST_WINDOW),
         window_right=min(p.reach_right, WIDEST_WINDOW),
         page_size=divisor(p.page_size),
-        has_bounds=p.window_left >= 0 or p.reach_right > 0 or any(t is not None for t in bounds),
+        has_bounds=has_bounds(p),
+        plain_indices=all(t is None or (t.dtype == torch.int32 and t.is_contiguous()) for t in extents),
         batch=p.batch,
         capacity=p.capacity,
         pages=p.pages,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from attn_ops._backends.cuda import score_mod
 from attn_ops._backends.cuda.attention_config import AttentionConfig, common_fields
+from attn_ops._backends.cuda.early_keys import EarlyKeys, early_keys
 from attn_ops._backends.cuda.kernel import KernelLaunch, Plan
 from attn_ops._backends.cuda.kernels import combine
 from attn_ops._backends.cuda.problem import FP8_FEATURES, MASK_FEATURES, sequences_of
@@ -32,6 +33,7 @@ DecodeSchedule = struct(
     (StreamK, "stream_k"),
     (Divisor, "pack tile_tokens head_tiles head_sets"),
     (c_int32, "split_q_len split_passes max_splits"),
+    (EarlyKeys, "early_keys"),
 )
 
 
@@ -108,7 +110,7 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     def launches(part: range, jobs: int, partials: int, ctas_each: int) -> Plan:
         scratch = combine.Scratch(jobs, partials, partial_rows, row_bytes)
         line = stream_k(part, threads, ranges, scratch.first_row, partial_rows)
-        schedule = DecodeSchedule(line, *tiling, split_q_len, split_passes, max_splits)
+        schedule = DecodeSchedule(line, *tiling, split_q_len, split_passes, max_splits, early_keys(p))
         attend = KernelLaunch(config, (ceil_div(teams, cta_teams), 1), threads, shared_bytes, bytes(schedule))
         return Plan([attend, combine.launch(p, jobs, config.weight_shift, ctas_each=ctas_each)], scratch.size)
 

@@ -12,6 +12,7 @@ import torch
 
 from attn_ops._backends.cuda import score_mod
 from attn_ops._backends.cuda.attention_config import AttentionConfig, common_fields
+from attn_ops._backends.cuda.early_keys import EarlyKeys, early_keys
 from attn_ops._backends.cuda.kernel import KernelLaunch, Plan
 from attn_ops._backends.cuda.kernels import classify, combine
 from attn_ops._backends.cuda.kernels.decode import HEAD_SIZES
@@ -29,7 +30,7 @@ FEATURES |= {*score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
 SURVEY_THREADS = 320  # as in csrc/prefill/shared.cuh
 KEYS_WORTH_SPLITTING = 2048
 SHORT_SEQUENCE_KEYS = 32
-STAGGER_CLOCKS = 1200  # half of a block's time
+STAGGER_CLOCKS = 600  # a quarter of a block's time
 
 Tiling = struct("Tiling", (Divisor, "pack tile_tokens head_tiles head_sets"))
 Gangs = struct("Gangs", (StreamK, "stream_k"), (c_int32, "scatter bits"))
@@ -42,6 +43,7 @@ PrefillSchedule = struct(
     (c_int32, "gang_choices"),
     (Costs, "costs"),
     (classify.BlockStates, "states"),
+    (EarlyKeys, "early_keys"),
 )
 
 
@@ -53,7 +55,7 @@ class Order(IntEnum):
 class PrefillConfig(AttentionConfig):
     name = "prefill"
 
-    dim: int  # rounded up to 16, as v_dim is to 8; TMA fills the rest with zeros
+    dim: int  # for TMA, which fills the rest with zeros, rounded up to 16
     v_dim: int
     dropout: bool
     masked: bool = False  # by attn_mask
@@ -71,6 +73,7 @@ class PrefillConfig(AttentionConfig):
     interleaved: bool = False
     q_in_registers: bool = False
     consumer_registers: int = 216
+    early_weights: int = 0  # of a thread's in a block: how many it finds while the product before still runs
 
     @property
     def tile_rows(self) -> int:
@@ -109,9 +112,18 @@ class BlockCosts:
 def decline(p: Problem, gpu: Gpu) -> str | None:
     if gpu.capability != (9, 0):
         return "its kernel for many queries needs a Hopper GPU"
-    if (p.dim, p.v_dim) not in HEAD_SIZES and (_gathers(p) or p.stored_dtype != p.q.dtype):
+    if (p.dim, p.v_dim) not in HEAD_SIZES and p.op != "prefill" and not _is_plain_cache(p):
         return f"at D/Dv of {p.dim}/{p.v_dim} it takes only 16-bit caches of rows, in pages of a multiple of 8"
     return classify.decline(p)
+
+
+def _is_in_runs(p: Problem) -> bool:
+    """Whether TMA can read the cache."""
+    return key_layout(p.k) == value_layout(p.v) == "rows" and (p.block_table is None or p.page_size % 8 == 0)
+
+
+def _is_plain_cache(p: Problem) -> bool:
+    return _is_in_runs(p) and p.stored_dtype == p.q.dtype
 
 
 def _has_tiny_prompts(p: Problem) -> bool:
@@ -121,33 +133,46 @@ def _has_tiny_prompts(p: Problem) -> bool:
 
 
 def _gathers(p: Problem) -> bool:
+    ends_inside_sectors = bool(p.dim % 16 or p.v_dim % 16) and max(p.dim, p.v_dim) <= 128  # which halves TMA's pace
     if p.op == "prefill":  # its keys are copied if they are not rows
-        return _has_tiny_prompts(p)
-    in_runs = key_layout(p.k) == value_layout(p.v) == "rows" and (p.block_table is None or p.page_size % 8 == 0)
-    return not in_runs or (p.stored_dtype != p.q.dtype and not 64 < p.dim <= 128)  # the widener takes two panels
+        needs_tma = p.batch_invariant or p.attn_mask is not None
+        return _has_tiny_prompts(p) or (ends_inside_sectors and not needs_tma)
+    widens = p.stored_dtype == p.q.dtype or 64 < p.dim <= 128  # the widener takes two panels
+    return ends_inside_sectors or not (_is_in_runs(p) and widens)
+
+
+def _wastes_tall_tiles(p: Problem) -> bool:
+    """Whether tiles of 192 rows, which are 14% faster by the row, would be so empty that tiles of 128 win."""
+    rows = p.max_q_len * p.group
+    is_known = p.op == "prefill" and not p.packed and not p.batch_invariant
+    return is_known and rows > 192 and 1.14 * 128 * ceil_div(rows, 128) < 192 * ceil_div(rows, 192)
 
 
 def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
     """The fastest on an H100. Where the softmax takes longer than the products, a third warpgroup fills the gaps."""
-    if _has_tiny_prompts(p) and p.dim > 64:
+    widest = max(p.dim, p.v_dim)
+    if _has_tiny_prompts(p) and widest > 64:
         return {"block_keys": 48}
+    if gather and widest <= 64:
+        return {"block_keys": 96, "warpgroups": 3, "consumer_registers": 152}
     if gather:
-        if p.dim == 64:
-            return {"block_keys": 96, "warpgroups": 3, "consumer_registers": 152}
-        return {"block_keys": 96 if p.dim <= 128 else 48, "consumer_registers": 216}
+        return {"block_keys": 96 if widest <= 128 else 48}
     if p.stored_dtype != p.q.dtype:
-        return {"block_keys": 96, "consumer_registers": 208}
-    if max(p.dim, p.v_dim) <= 64 and not (p.dropout_p and p.attn_mask is not None):  # those take too many registers
+        return {"block_keys": 96, "consumer_registers": 208, "early_weights": 16}
+    crowded = p.dropout_p and p.attn_mask is not None  # they would not fit in a third of the registers
+    if widest <= 64 and not crowded and not _wastes_tall_tiles(p):
         return {"warpgroups": 3, "consumer_registers": 160}
-    if 64 < p.dim <= 128 and 64 < p.v_dim <= 128 and p.softcap:
+    if 64 < min(p.dim, p.v_dim) <= widest <= 128 and p.softcap:
         return {"warpgroups": 3, "block_keys": 64, "consumer_registers": 152}
-    return {"block_keys": 128 if p.v_dim <= 128 else 96 if p.v_dim <= 192 else 64}
+    if p.v_dim <= 128:
+        return {"consumer_registers": 224, "early_weights": 24}
+    return {"block_keys": 96, "consumer_registers": 224, "early_weights": 16} if p.v_dim <= 192 else {"block_keys": 64}
 
 
 def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
     fp8, gather, cached = p.stored_dtype != p.q.dtype, _gathers(p), p.op != "prefill"
     config = PrefillConfig(
-        dim=16 * ceil_div(p.dim, 16),
+        dim=p.dim if gather else 16 * ceil_div(p.dim, 16),
         v_dim=combine.stored_columns(p.v_dim),
         dropout=bool(p.dropout_p),
         gather=gather,
@@ -271,6 +296,6 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     for choice, width in enumerate(widths):
         line = stream_k(sequences_of(p), SURVEY_THREADS, gpu.sms // width, scratch.first_row, scratch.partial_rows)
         schedule.gangs[choice] = Gangs(line, _scatter(gpu.sms // width), width.bit_length() - 1)
-    schedule.gang_choices, schedule.costs = len(widths), _costs(config)
+    schedule.gang_choices, schedule.costs, schedule.early_keys = len(widths), _costs(config), early_keys(p)
     finish = combine.launch(p, gpu.sms, config.weight_shift, tall=True, ctas_each=2 if rows > 32 else 1)
     return finished(gpu.sms, scratch.size, finish)

@@ -25,7 +25,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 
 extern struct ThreadIndex {
   u32 x;
-} threadIdx;
+} threadIdx, blockIdx;
 int lane_id(), __popcll(u64);
 u32 __ballot_sync(u32, bool);
 int __reduce_min_sync(u32, int), __reduce_max_sync(u32, int);
