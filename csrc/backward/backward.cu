@@ -14,10 +14,6 @@ extern "C" __global__ __launch_bounds__(ROW_THREADS) void attn_ops_backward_begi
   NO_UNROLL for (i64 i = i64(blockIdx.x) * ROW_THREADS + threadIdx.x; i < params.layout.counters;
                  i += i64(gridDim.x) * ROW_THREADS)
     params.tensors.counters[i] = 0;
-  if (Config::ATTN_MASK && blockIdx.x == 0 && threadIdx.x < 16) {
-    const char* byte = chunk_of(end_of_mask(params)) + threadIdx.x;
-    params.tensors.mask_tail[threadIdx.x] = byte < end_of_mask(params) ? *byte : 0;
-  }
   __syncwarp();
   find_statistics(params);
 }

@@ -55,11 +55,10 @@ struct TileMask {
   INLINE void start_reading() const {
     if (STAGED && flags & Step::PARTIAL) {
       int row = lane_id() / MASK_CHUNKS, chunk = lane_id() % MASK_CHUNKS;
-      const char* tail = chunk_of(end_of_mask(params));
       UNROLL for (int first_row = 0; first_row < TILE_ROWS; first_row += 32 / MASK_CHUNKS) {
         const char* from = entries_of(first_row + row) + i64(first_key()) * bytes_of(MASK) + 16 * chunk;
         if (!Config::ALIGNED_MASK) from = chunk_of(from);
-        copy_async<16>(shared_address(staged(first_row, row, chunk)), from < tail ? from : params.tensors.mask_tail, 16);
+        copy_async<16>(shared_address(staged(first_row, row, chunk)), params.layout.states.readable(params.problem, from), 16);
       }
     }
   }

@@ -26,7 +26,6 @@ struct BackwardTensors {
   float2* statistics;  // [heads, tokens]: the scores' shift, which is infinity for a row that sees no key; and delta
   float* dq_sums;      // [heads, tokens, SUM_WIDTH], in the order of `sum_column`
   float* partials;     // [splits, dk's elements + dv's], if there are several splits
-  char* mask_tail;     // a copy of the bytes of `attn_mask` that follow its last whole chunk of 16
   int* counters;       // the next ticket; then for each tile and head, how far its additions to dq_sums have come
   RangeBounds* range_bounds;  // of each tile, under `key_ranges`
   float* shares;              // [heads, tokens], under an additive mask: 1 over the number of keys that tie, or else 1
@@ -35,7 +34,6 @@ struct BackwardTensors {
 struct BackwardLayout {
   RowStrides grad_out;
   i64 dk_elements, dv_elements;
-  i64 mask_bytes;  // from its first entry to the end of its last
   BlockStates states;
   Divisor heads, group_size, max_q_len;
   Divisor band;  // blocks of a chain that run together
@@ -64,11 +62,6 @@ INLINE float load_bias(const char* row, int key) {
   if constexpr (ADDITIVE) return entry.get(0);
   else return entry.bits[0] ? 0 : MINUS_INFINITY;
 }
-
-INLINE const char* end_of_mask(const BackwardParams& params) {
-  return params.problem.tensors.attn_mask + params.layout.mask_bytes;
-}
-INLINE const char* chunk_of(const char* byte) { return byte - u64(byte) % 16; }
 
 // A number for each tile of the batch. With bad offsets, sequences may share one.
 INLINE u32 tile_slot(u32 first_token, int seq, int tile) { return first_token / TILE_ROWS + seq + tile; }

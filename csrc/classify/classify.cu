@@ -6,7 +6,7 @@ constexpr Dtype MASK = Config::MASK;
 constexpr int ENTRY_BYTES = bytes_of(MASK), LOADS_AT_ONCE = 4;
 
 struct ClassifySchedule {
-  i64 offset;                        // of the states in scratch
+  BlockStates states;
   Divisor blocks, tiles, head_sets;  // how many the mask has of its own
   Divisor tile_heads, row_chunks;    // the latter is the most that a row of a block touches
   int tile_tokens, first_token, block_keys;
@@ -83,5 +83,9 @@ extern "C" __global__ __launch_bounds__(256) void attn_ops_classify(const __grid
     UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i) found.add(loaded[i], -starts[i], block_bytes - starts[i]);
     state = __syncthreads_or(found.seen) ? BLOCK_SEEN | (__syncthreads_or(found.changed) ? BLOCK_PARTIAL : 0) : 0;
   }
-  if (threadIdx.x == 0) p.tensors.scratch[schedule.offset + blockIdx.x] = state;
+  if (threadIdx.x == 0) p.tensors.scratch[schedule.states.offset + blockIdx.x] = state;
+  if (blockIdx.x == 0 && threadIdx.x < 16) {
+    const char *end = schedule.states.mask_end(p), *byte = chunk_of(end) + threadIdx.x;
+    schedule.states.tail_copy(p)[threadIdx.x] = byte < end ? *byte : 0;
+  }
 }

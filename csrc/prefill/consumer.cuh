@@ -69,7 +69,7 @@ struct Consumer {
 
   INLINE char* staging() const { return shared.staging[consumer_warp()]; }
   INLINE MaskBlock mask_block() const {
-    return {params.problem, *reinterpret_cast<MaskRoom*>(shared.mask_rooms[consumer_warp()])};
+    return {params.problem, params.schedule.states, *reinterpret_cast<MaskRoom*>(shared.mask_rooms[consumer_warp()])};
   }
 
   // Returns whether this warpgroup has rows in it. `blocks_left` is 0 after the last tile.

@@ -6,6 +6,7 @@
 struct MaskBlock {
   static constexpr int CHUNKS = BLOCK_KEYS * MASK_BYTES / 16 + !Config::MASK_ALIGNED;
   const Problem& p;
+  const BlockStates& states;
   MaskRoom& room;
 
   static INLINE u32 misalignment(const char* row) { return Config::MASK_ALIGNED ? 0 : u64(row) % 16; }
@@ -18,16 +19,14 @@ struct MaskBlock {
     __syncwarp();
   }
 
-  // Eight lanes share a row. Nothing past a row's end is read.
+  // Eight lanes share a row. What lies past its end is masked later.
   INLINE void fetch(int first_key) const {
-    int first_byte = lane_id() % 8 * 16, keys_left = min(p.layout.capacity - first_key, 2 * BLOCK_KEYS);
+    int first_byte = lane_id() % 8 * 16;
     UNROLL for (int row = lane_id() / 8, pass = 0; pass < 4; ++pass, row += 4) {
-      const char* from = room.rows[row];
-      int start = first_byte - misalignment(from), bytes_left = keys_left * MASK_BYTES - start;
-      from += i64(first_key) * MASK_BYTES + start;
+      const char* from = room.rows[row] - misalignment(room.rows[row]) + i64(first_key) * MASK_BYTES + first_byte;
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 8)
         if (chunk + 8 <= CHUNKS || lane_id() % 8 < CHUNKS - chunk)
-          copy_async<16>(shared_address(room.entries[row]) + first_byte + 16 * chunk, from + 16 * chunk, clamp(bytes_left - 16 * chunk, 0, 16));
+          copy_async<16>(shared_address(room.entries[row]) + first_byte + 16 * chunk, states.readable(p, from + 16 * chunk), 16);
     }
   }
 

@@ -32,12 +32,12 @@ JOB_COST = 2  # of loading its keys and storing their gradients, in iterations
 
 BackwardTensors = struct(
     "BackwardTensors",
-    (c_void_p, "grad_out grad_lse dq dk dv statistics dq_sums partials mask_tail counters range_bounds shares"),
+    (c_void_p, "grad_out grad_lse dq dk dv statistics dq_sums partials counters range_bounds shares"),
 )
 BackwardLayout = struct(
     "BackwardLayout",
     (RowStrides, "grad_out"),
-    (c_int64, "dk_elements dv_elements mask_bytes"),
+    (c_int64, "dk_elements dv_elements"),
     (classify.BlockStates, "states"),
     (Divisor, "heads group_size max_q_len band"),
     (Range, "sequences"),
@@ -187,7 +187,6 @@ class Scratch(NamedTuple):
 
     dq_sums: int
     partials: int
-    mask_tail: int
     counters: int
     range_bounds: int
     shares: int
@@ -198,7 +197,6 @@ def _divide_scratch(p: Problem, config: BackwardConfig, layout: Any) -> Scratch:
     words = (
         p.tokens * p.heads * config.sum_width,
         layout.splits * (p.k.numel() + p.v.numel()) * (layout.splits > 1),
-        4 * config.attn_mask,
         layout.counters,
         4 * _tile_slots(p, config) * config.key_ranges,
         p.tokens * p.heads * config.mask_dtype.is_floating_point,
@@ -218,8 +216,6 @@ def _prepare_aligned(p: Problem, grad_out: Tensor) -> BackwardLaunch:
         first, layout.states, scratch_bytes = classify.plan(
             p, scratch_bytes, config.tile_rows, p.group, config.block_keys
         )
-        mask = p.broadcast_mask
-        layout.mask_bytes = (1 + sum((n - 1) * mask.stride(dim) for dim, n in enumerate(mask.shape))) * mask.itemsize
         start_classify, classify_tail = starter(first, index), first.tail
     pack_tensors, pack_addresses = tensor_packer(p), Struct(f"{len(BackwardTensors._fields_)}Q").pack
     problem_layout, tail = bytes(describe_layout(p)), bytes(layout)

@@ -16,10 +16,10 @@ from attn_ops._problem import Problem
 MASK_DTYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32)
 CHUNKS_AT_ONCE = 4  # for each thread, as in csrc/classify/classify.cu
 
-BlockStates = struct("BlockStates", (c_int64, "offset"), (c_uint32, "seq head_set tile"))
+BlockStates = struct("BlockStates", (c_int64, "offset mask_bytes"), (c_uint32, "seq head_set tile"))
 ClassifySchedule = struct(
     "ClassifySchedule",
-    (c_int64, "offset"),
+    (BlockStates, "states"),
     (Divisor, "blocks tiles head_sets tile_heads row_chunks"),
     (c_int32, "tile_tokens first_token block_keys tokens"),
 )
@@ -53,7 +53,7 @@ def decline(p: Problem) -> str | None:
 def plan(
     p: Problem, offset: int, tile_tokens: int, tile_heads: int, block_keys: int, first_token: int = 0
 ) -> Classification:
-    """The states go to `offset` in scratch. Tile 0 begins at `first_token`, which is not above 0."""
+    """It takes scratch from `offset` on. Tile 0 begins at `first_token`, which is not above 0."""
     mask = p.broadcast_mask
     batch, heads, tokens, _ = mask.shape
     if tokens == 1:
@@ -62,8 +62,10 @@ def plan(
     shape = (batch, heads // tile_heads, ceil_div(tokens - first_token, tile_tokens), ceil_div(p.capacity, block_keys))
     row_chunks = ceil_div(min(block_keys, p.capacity) * mask.element_size(), 16) + (not has_aligned_rows(mask))
     counts = map(divisor, (*shape[:0:-1], tile_heads, row_chunks))
-    schedule = ClassifySchedule(offset, *counts, tile_tokens, first_token, block_keys, tokens)
+    offset = 16 * ceil_div(offset, 16) + 16  # after the copy of the mask's last chunk
+    mask_bytes = (1 + sum((n - 1) * mask.stride(dim) for dim, n in enumerate(mask.shape))) * mask.itemsize
+    states = BlockStates(offset, mask_bytes, *(prod(shape[dim + 1 :]) * (shape[dim] > 1) for dim in range(3)))
+    schedule = ClassifySchedule(states, *counts, tile_tokens, first_token, block_keys, tokens)
     warps = min(8, ceil_div(min(tile_tokens, tokens) * tile_heads * row_chunks, 32 * CHUNKS_AT_ONCE))
     launch = KernelLaunch(ClassifyConfig(mask=mask.dtype), (prod(shape), 1), 32 * warps, tail=bytes(schedule))
-    strides = (prod(shape[dim + 1 :]) * (shape[dim] > 1) for dim in range(3))
-    return Classification(launch, BlockStates(offset, *strides), offset + 16 * ceil_div(prod(shape), 16))
+    return Classification(launch, states, offset + 16 * ceil_div(prod(shape), 16))
