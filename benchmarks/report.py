@@ -52,7 +52,7 @@ def _cells(family: str, row: Row, ours: list[str], peers: list[str], bare: float
     if ours and family != "host":
         cells[f"{ours[0]} rate"] = _rate(row, ours[0])
         scratch = [f"{row.scratch_bytes[who] / 2**20:.1f}" if who in row.scratch_bytes else "-" for who in ours]
-        cells["scratch MiB"] = " / ".join(scratch) if row.scratch_bytes else ""
+        cells["scratch MiB"] = " / ".join(scratch) if not family.endswith("train") else ""
     return cells | {"step": row.shape}
 
 

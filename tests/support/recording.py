@@ -14,12 +14,15 @@ def look_up_every_call(monkeypatch):
 
 @pytest.fixture
 def problems(monkeypatch):
-    """The calls that reach a backend: from compiled code and other threads too, where a dispatch mode sees none."""
+    """The calls that reach a backend: from compiled code and other threads too, where a dispatch mode sees none.
+
+    They keep their shapes alone, since a CUDA graph's memory pool lets no tensor outlive its step.
+    """
     seen, new_results = [], run.new_results
 
     def record(problem, new_out):
         if not torch._subclasses.fake_tensor.is_fake(problem.q):
-            seen.append(problem)
+            seen.append(problem.replace(**{name: t.to("meta") for name, t in problem.tensors().items()}))
         return new_results(problem, new_out)
 
     monkeypatch.setattr(run, "new_results", record)

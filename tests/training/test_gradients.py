@@ -73,7 +73,8 @@ def test_rounding_does_not_add_up_over_rows_that_all_weigh_one_key(backend, devi
 def test_every_option_at_once_in_awkward_layouts(backend, device):
     scores = {"softcap": 1.5, "alibi": "batch", "sinks": torch.float64, "scale": 0.5}
     layouts = {"q_layout": "odd_rows", "k_layout": "from_element_1", "v_layout": "every_other"}
-    Training(replace(BOUNDED, head_sizes=(7, 33), dtype=torch.float32, **scores, **layouts), device, 0.3).check(backend)
+    dtype = torch.float32 if torch.float32 in TAKES[backend].dtypes else torch.float16
+    Training(replace(BOUNDED, head_sizes=(7, 33), dtype=dtype, **scores, **layouts), device, 0.3).check(backend)
 
 
 def test_the_torch_backend_sums_over_chunks(device, monkeypatch):

@@ -155,6 +155,8 @@ def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
         return {"block_keys": 48}
     if gather and widest <= 64:
         return {"block_keys": 96, "warpgroups": 3, "consumer_registers": 152}
+    if gather and widest <= 128 and p.stored_dtype != p.q.dtype and value_layout(p.v) == "transposed":
+        return {"block_keys": 96, "consumer_registers": 208}  # the gather warps need the rest
     if gather:
         return {"block_keys": 96 if widest <= 128 else 48}
     if p.stored_dtype != p.q.dtype:
@@ -177,7 +179,7 @@ def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
         dropout=bool(p.dropout_p),
         gather=gather,
         whole_tiles=not (gather or (cached and p.batch_invariant)),
-        q_in_registers=fp8 and 64 < p.dim <= 128,
+        q_in_registers=fp8 and 64 < p.dim <= 128 and value_layout(p.v) != "transposed",
         invariant=p.batch_invariant and cached,
         **_tile_shape(p, gather),
         **common_fields(p, float16_shift=8, bfloat16_shift=-20),
