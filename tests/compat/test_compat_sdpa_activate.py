@@ -129,8 +129,7 @@ def state():
 
 
 @pytest.mark.each_torch
-@pytest.mark.filterwarnings("error")
-def test_it_nests_and_restores_after_an_error(problems):
+def test_it_nests_and_restores_after_an_error(problems, recwarn):
     before = state()
     with pytest.raises(KeyError), activate():
         with activate():
@@ -141,7 +140,7 @@ def test_it_nests_and_restores_after_an_error(problems):
     assert state() == before
     imported_early(Q, Q, Q)
     imported_meanwhile(Q, Q, Q)
-    assert len(problems) == 2
+    assert len(problems) == 2 and not recwarn.list
 
 
 def test_a_checkpoint_runs_the_ops_again(problems):

@@ -147,5 +147,6 @@ def test_the_table_of_backends_is_true(monkeypatch):
         ]
         return " | ".join(tuned + ["no" if decline(name, many) else "yes" for name in ("triton", "torch")])
 
-    table = re.findall(r"^\| (.+?) \| ((?:yes|no) .+) \|$", (ROOT / "docs/backends.md").read_text(), re.MULTILINE)
+    forward, _ = (ROOT / "docs/backends.md").read_text().split("## The backward pass")
+    table = re.findall(r"^\| (.+?) \| ((?:yes|no) .+) \|$", forward, re.MULTILINE)
     assert {name: {row} for name, row in table} == {name: {cells(**c) for c in ROWS[name]} for name in ROWS}
