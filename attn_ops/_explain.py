@@ -10,22 +10,13 @@ import torch
 
 from attn_ops._arguments import check_arguments
 from attn_ops._backends.choice import choose, reasons_against_others
+from attn_ops._calls import Call
+from attn_ops._calls.backward import Backward, MaskBackward, Results
+from attn_ops._calls.merge import Merge
+from attn_ops._calls.writes import Append, CacheWrite
 from attn_ops._ops.run import CHECKS, process_backend
 from attn_ops._outline import Outline, bounds_of
-from attn_ops._problem import (
-    LOWERINGS,
-    Append,
-    Backward,
-    CacheWrite,
-    Call,
-    MaskBackward,
-    Merge,
-    Problem,
-    Results,
-    lse_dtype,
-    paged_into_problem,
-    prefill_problem,
-)
+from attn_ops._problem import LOWERINGS, Problem, lse_dtype, paged_into_problem, prefill_problem
 
 
 @dataclass(frozen=True)

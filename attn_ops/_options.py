@@ -14,7 +14,8 @@ from torch import Tensor
 from attn_ops._require import FLOAT_DTYPES, FP8_DTYPES, INDEX_DTYPES, need_dtype, need_shape, wrong_shape
 
 if TYPE_CHECKING:
-    from attn_ops._problem import Problem, Write
+    from attn_ops._calls.writes import Write
+    from attn_ops._problem import Problem
 
 BACKEND_NAMES = ("auto", "cuda", "triton", "torch", "flash")
 MAX_DRAFT = 64

@@ -1,20 +1,18 @@
-"""The descriptions of calls: attention, its backward pass, cache writes and a merge.
+"""The description of an attention call.
 
 Every attention op lowers to the same three questions: where a sequence's queries are, where its keys are, and which
 keys a row sees. Dense keys and contiguous caches are paged caches with one page a sequence; packed keys are one
 shared page.
 """
 
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
-from types import NoneType
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn_ops._options import OPTIONS, Options
-from attn_ops._require import FP8_DTYPES
+from attn_ops._calls import describe, features_of
+from attn_ops._options import Options
 
 OpName = Literal["prefill", "decode", "paged"]
 
@@ -48,47 +46,6 @@ def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-NOT_TENSORS = frozenset({NoneType, bool, int, float, str, torch.dtype})  # `isinstance(x, Tensor)` is slow to say no
-
-
-def describe(values: Iterable[Any]) -> list[Hashable]:
-    """Arguments as they stand in a signature."""
-    return [
-        t if type(t) in NOT_TENSORS else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in values
-    ]
-
-
-def _features(arguments: dict[str, Any], stored_dtype: torch.dtype) -> list[str]:
-    used = [name for name, value in arguments.items() if name in OPTIONS and OPTIONS[name].is_used(value)]
-    return [name for name in used if name != "backend"] + ["fp8"] * (stored_dtype in FP8_DTYPES)
-
-
-class Call(Protocol):
-    """What the way down from an op needs of any call."""
-
-    @property
-    def kind(self) -> str:
-        """The key of its kernels in a backend's `KERNELS`."""
-
-    @property
-    def backend(self) -> str:
-        """The one that it names, or "auto"."""
-
-    @property
-    def lead(self) -> Tensor:
-        """The tensor that gives its device and dtype."""
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether it leaves a kernel nothing to read."""
-
-    def signature(self) -> Hashable:
-        """All that checks, backend and config may depend on. No tensor's values are part of it."""
-
-    def features(self) -> list[str]:
-        """The options that it uses, and "fp8" for such a cache. A kernel must support every one."""
-
-
 class Problem(Options):
     """An attention call's arguments, as given. The properties are meaningful once `check_attention` has passed."""
 
@@ -116,7 +73,7 @@ class Problem(Options):
         return ((*arguments,), *describe(arguments.values()))
 
     def features(self) -> list[str]:
-        return _features(vars(self), self.stored_dtype)
+        return features_of(vars(self), self.stored_dtype)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: t for name, t in vars(self).items() if isinstance(t, Tensor)}
@@ -271,204 +228,6 @@ LOWERINGS: dict[str, Callable[..., Problem]] = {
 }
 
 
-class Write:
-    """What the calls that store keys and values have in common."""
-
-    backend = "auto"
-
-    k: Tensor
-    v: Tensor | None
-    k_cache: Tensor
-    v_cache: Tensor | None
-    k_scale: Tensor | None
-    v_scale: Tensor | None
-    cache_dtype: torch.dtype | None
-
-    def signature(self) -> Hashable:
-        return tuple(describe(self.__dict__.values()))
-
-    def features(self) -> list[str]:
-        return _features(vars(self), self.stored_dtype)
-
-    @property
-    def lead(self) -> Tensor:
-        return self.k
-
-    @property
-    def caches(self) -> tuple[Tensor, ...]:
-        return (self.k_cache,) if self.v_cache is None else (self.k_cache, self.v_cache)
-
-    @property
-    def kv_heads(self) -> int:
-        return self.k_cache.shape[2]
-
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        return self.cache_dtype or self.k_cache.dtype
-
-
-@dataclass
-class CacheWrite(Write):
-    """`write_cache`'s arguments, in its order."""
-
-    kind = "write_cache"
-
-    k: Tensor
-    v: Tensor | None
-    k_cache: Tensor
-    v_cache: Tensor | None
-    slots: Tensor
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
-    cache_dtype: torch.dtype | None = None
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.slots.numel() and self.k_cache.numel())
-
-    def row_strides(self, t: Tensor) -> tuple[int, ...]:
-        return (0, *t.stride())
-
-
-@dataclass
-class Append(Write):
-    """`append`'s arguments, in its order. The properties are meaningful once `check_append` has passed."""
-
-    kind = "append"
-
-    q: Tensor | None
-    k: Tensor
-    v: Tensor | None
-    k_cache: Tensor
-    v_cache: Tensor | None
-    cos: Tensor | None = None
-    sin: Tensor | None = None
-    slots: Tensor | None = None
-    positions: Tensor | None = None
-    seq_lens: Tensor | None = None
-    block_table: Tensor | None = None
-    cu_seqlens: Tensor | None = None
-    interleaved: bool = False
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
-    cache_dtype: torch.dtype | None = None
-
-    @property
-    def is_empty(self) -> bool:
-        return 0 in (self.tokens, self.k_cache.numel(), self.capacity) or (self.slots is None and not self.batch)
-
-    @property
-    def tokens(self) -> int:
-        return self.k.shape[0] * (self.k.shape[1] if self.k.ndim == 4 else 1)
-
-    @property
-    def batch(self) -> int:
-        """0 with slots."""
-        return 0 if self.seq_lens is None else self.seq_lens.shape[0]
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether k's first dimension counts sequences, and not tokens."""
-        return self.slots is None and self.cu_seqlens is None
-
-    @property
-    def tokens_each(self) -> int:
-        """Of a dense call's sequences; otherwise all tokens."""
-        return self.k.shape[1] if self.k.ndim == 4 else 1 if self.is_dense else self.k.shape[0]
-
-    @property
-    def capacity(self) -> int:
-        return self.k_cache.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
-
-    def row_strides(self, t: Tensor) -> tuple[int, ...]:
-        """(sequence, token, head, column) strides of q, k or v."""
-        return t.stride() if t.ndim == 4 else (t.stride(0), 0, *t.stride()[1:]) if self.is_dense else (0, *t.stride())
-
-
-@dataclass
-class Merge:
-    """`merge`'s arguments, in its order."""
-
-    kind = "merge"
-    backend = "auto"
-
-    out_a: Tensor
-    lse_a: Tensor
-    out_b: Tensor
-    lse_b: Tensor
-
-    def signature(self) -> Hashable:
-        return tuple(describe(self.__dict__.values()))
-
-    def features(self) -> list[str]:
-        return []
-
-    @property
-    def lead(self) -> Tensor:
-        return self.out_a
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.lse_a.numel()
-
-
-class Results(NamedTuple):
-    """What a prefill call gave, and the gradients that came back for it."""
-
-    grad_out: Tensor
-    grad_lse: Tensor | None
-    out: Tensor
-    lse: Tensor
-
-
-@dataclass
-class Backward:
-    """The backward pass of a prefill call."""
-
-    kind = "backward"
-
-    problem: Problem
-    results: Results
-
-    def signature(self) -> Hashable:
-        return (self.problem.signature(), *describe(self.results))
-
-    def features(self) -> list[str]:
-        return self.problem.features()
-
-    @property
-    def backend(self) -> str:
-        return self.problem.backend
-
-    @property
-    def lead(self) -> Tensor:
-        return self.problem.q
-
-    @property
-    def is_empty(self) -> bool:
-        return self.problem.is_empty
-
-
-class MaskBackward(Backward):
-    """The gradient of an additive `attn_mask` alone."""
-
-    kind = "mask_backward"
-
-    def signature(self) -> Hashable:
-        return (self.kind, super().signature())
-
-
-class Gradients(NamedTuple):
-    q: Tensor  # these three are new and contiguous
-    k: Tensor
-    v: Tensor
-    delta: Tensor  # shaped as lse: grad_out . out - grad_lse, where the product is 0 for a row that sees no key
-
-
 # What a backend prepares for a signature. A launch outlives its call, so it must hold no tensor.
 Launch = Callable[[Problem, Tensor, Tensor | None], None]  # (problem, out, lse); lse is contiguous
 Fit = Callable[[Problem], Launch]  # what is prepared for an outline: it gives each of its signatures a launch
-BackwardLaunch = Callable[[Problem, Results], Gradients]
-WriteLaunch = Callable[[CacheWrite], None]
-AppendLaunch = Callable[[Append, Tensor, Tensor], None]  # (append, rotated q, new lengths); both are contiguous
-MergeLaunch = Callable[[Merge, Tensor, Tensor], None]  # (merge, out, lse); both are contiguous

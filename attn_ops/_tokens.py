@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_ops._problem import Append
+from attn_ops._calls.writes import Append
 
 
 class Tokens(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 
 from attn_ops._backends import empty
 from attn_ops._backends.support import Support, unsupported
-from attn_ops._problem import Call
+from attn_ops._calls import Call
 
 FASTEST_FIRST = ("cuda", "triton", "torch")
 FAILED = "it failed with "  # how a failure's reason starts

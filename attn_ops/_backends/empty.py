@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from attn_ops._backends.torch.rowwise import append
-from attn_ops._problem import Gradients, Problem, Results
+from attn_ops._calls.backward import Gradients, Results
+from attn_ops._problem import Problem
 
 
 def _attend(p: Problem, out: Tensor, lse: Tensor | None) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from attn_ops._problem import Call
+from attn_ops._calls import Call
 
 
 def _no_reason(call: Call) -> None:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
+from attn_ops._calls.writes import Append
 from attn_ops._ops import backward, mutating  # noqa: F401  (their kernels must be registered first)
 from attn_ops._ops.checks import check_attention
 from attn_ops._ops.functional import REAL_KERNELS, register_kernels
 from attn_ops._ops.schemas import LIBRARY
 from attn_ops._ops.seeds import seeded
-from attn_ops._problem import Append, paged_problem
+from attn_ops._problem import paged_problem
 from attn_ops._torch_private import any_requires_grad, apply_function, below_autograd, forward_ad_level
 
 # The keys of plain tensors with no mode active: nothing lies between autograd and the real kernel.

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_ops._calls.backward import Backward, MaskBackward, Results
 from attn_ops._ops import run
 from attn_ops._ops.checks import check_backward
 from attn_ops._ops.functional import register_kernels
-from attn_ops._problem import Backward, MaskBackward, Results, prefill_problem
+from attn_ops._problem import prefill_problem
 
 
 def _sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:

@@ -5,8 +5,11 @@ from math import prod
 import torch
 from torch import Tensor
 
+from attn_ops._calls.backward import Backward, MaskBackward
+from attn_ops._calls.merge import Merge
+from attn_ops._calls.writes import Append, CacheWrite, Write
 from attn_ops._options import index_per_sequence, options_of
-from attn_ops._problem import Append, Backward, CacheWrite, MaskBackward, Merge, Problem, Write, key_dim, lse_dtype
+from attn_ops._problem import Problem, key_dim, lse_dtype
 from attn_ops._require import (
     FLOAT_DTYPES,
     FP8_DTYPES,

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_ops._calls import Call
+from attn_ops._calls.merge import Merge
 from attn_ops._ops import run
 from attn_ops._ops.checks import check_attention, check_merge
 from attn_ops._ops.kernel import RealKernel
 from attn_ops._ops.schemas import LIBRARY
 from attn_ops._ops.shortcut import SHORTCUTS
-from attn_ops._problem import LOWERINGS, Call, Merge, Problem
+from attn_ops._problem import LOWERINGS, Problem
 from attn_ops._torch_private import need_tracing_rules
 
 REAL_KERNELS: dict[str, Callable] = {}

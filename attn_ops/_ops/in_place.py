@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_ops._calls.writes import Append, CacheWrite
 from attn_ops._ops.aliasing import check_not_copied, writable_base
 from attn_ops._ops.checks import check_append, check_cache_write
 from attn_ops._ops.placement import placement_of
 from attn_ops._ops.schemas import LIBRARY
-from attn_ops._problem import Append, CacheWrite
 from attn_ops._torch_private import (
     base_of,
     functional_mode,

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from attn_ops._calls import Call
 from attn_ops._ops import run
-from attn_ops._problem import Call
 from attn_ops._torch_private import tensor_guard
 
 NO_REPEAT = object()

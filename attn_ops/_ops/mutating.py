@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from attn_ops._calls import Call
+from attn_ops._calls.writes import Append, CacheWrite
 from attn_ops._ops import run
 from attn_ops._ops.checks import check_append, check_attention, check_cache_write
 from attn_ops._ops.functional import REAL_KERNELS, register_kernels, register_public
 from attn_ops._ops.placement import view_at
-from attn_ops._problem import Append, CacheWrite, Call, paged_into_problem
+from attn_ops._problem import paged_into_problem
 from attn_ops._torch_private import need_tracing_rules
 
 

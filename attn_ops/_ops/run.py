@@ -13,27 +13,17 @@ from torch.autograd.graph import increment_version
 
 from attn_ops._allocation import allocator
 from attn_ops._backends.choice import prepare
+from attn_ops._calls import Call
+from attn_ops._calls.backward import Backward, Gradients, MaskBackward
+from attn_ops._calls.merge import Merge, MergeLaunch
+from attn_ops._calls.writes import Append, AppendLaunch, CacheWrite, WriteLaunch
 from attn_ops._dropout import draw_seed
 from attn_ops._ops.checks import check_append, check_attention, check_backward, check_cache_write, check_merge
 from attn_ops._ops.environment import reader
 from attn_ops._ops.values import check_append_values, check_attention_values, check_slots, values_are_checked
 from attn_ops._options import backend_name
 from attn_ops._outline import Outline, bounds_of, outline_signature
-from attn_ops._problem import (
-    Append,
-    AppendLaunch,
-    Backward,
-    CacheWrite,
-    Call,
-    Gradients,
-    Launch,
-    MaskBackward,
-    Merge,
-    MergeLaunch,
-    Problem,
-    WriteLaunch,
-    lse_dtype,
-)
+from attn_ops._problem import Launch, Problem, lse_dtype
 
 MAX_BACKWARD_DIM = 256
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from attn_ops._calls.writes import Append
 from attn_ops._ops.environment import reader
-from attn_ops._problem import Append, Problem
+from attn_ops._problem import Problem
 from attn_ops._sequences import read_sequences
 from attn_ops._tokens import locate_tokens, new_lengths
 

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from attn_ops._axes import axes_of
+from attn_ops._calls.merge import Merge
 from attn_ops._ops.checks import check_attention, check_merge
 from attn_ops._ops.schemas import ARGUMENT_TYPES, LIBRARY
 from attn_ops._ops.seeds import seeded
 from attn_ops._options import OPTIONS
-from attn_ops._problem import Merge, prefill_problem
+from attn_ops._problem import prefill_problem
 from attn_ops._torch_private import as_samples, call_vmap_rule, current_vmap
 
 Arguments = dict[str, Any]

@@ -9,7 +9,8 @@ from support.gradients import Training
 
 import attn_ops
 from attn_ops._backends.choice import decline
-from attn_ops._problem import Backward, Results, prefill_problem
+from attn_ops._calls.backward import Backward, Results
+from attn_ops._problem import prefill_problem
 
 pytestmark = pytest.mark.gpu
 

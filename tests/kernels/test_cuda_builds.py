@@ -16,7 +16,8 @@ from support.plans import GPUS, meta, mla_call, paged_call, prefill_call
 from attn_ops._backends.cuda import compiler, problem, structs
 from attn_ops._backends.cuda.kernels import append, backward, classify, combine, merge, write_cache
 from attn_ops._backends.cuda.plan import make_plan
-from attn_ops._problem import Append, CacheWrite, Merge
+from attn_ops._calls.merge import Merge
+from attn_ops._calls.writes import Append, CacheWrite
 
 pytestmark = pytest.mark.cpu_only
 

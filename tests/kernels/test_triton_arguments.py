@@ -14,7 +14,10 @@ from attn_ops._backends.triton.backward import launches as backward  # noqa: E40
 from attn_ops._backends.triton.backward import mask  # noqa: E402
 from attn_ops._backends.triton.forward import plan as forward  # noqa: E402
 from attn_ops._backends.triton.runtime import INTERPRETER, KernelConfig, Long, load, pointer  # noqa: E402
-from attn_ops._problem import Append, CacheWrite, Merge, Results, paged_problem, prefill_problem  # noqa: E402
+from attn_ops._calls.backward import Results  # noqa: E402
+from attn_ops._calls.merge import Merge  # noqa: E402
+from attn_ops._calls.writes import Append, CacheWrite  # noqa: E402
+from attn_ops._problem import paged_problem, prefill_problem  # noqa: E402
 
 pytestmark = pytest.mark.each_torch
 

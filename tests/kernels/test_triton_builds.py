@@ -15,7 +15,9 @@ import pytest
 import torch
 
 from attn_ops._backends.gpu import Gpu
-from attn_ops._problem import Append, CacheWrite, Merge, paged_problem, prefill_problem
+from attn_ops._calls.merge import Merge
+from attn_ops._calls.writes import Append, CacheWrite
+from attn_ops._problem import paged_problem, prefill_problem
 
 pytestmark = pytest.mark.cpu_only
 

@@ -10,7 +10,8 @@ from triton.runtime import build  # noqa: E402
 
 from attn_ops._backends.gpu import Gpu  # noqa: E402
 from attn_ops._backends.triton.runtime import naming_remedies  # noqa: E402
-from attn_ops._problem import Backward, prefill_problem  # noqa: E402
+from attn_ops._calls.backward import Backward  # noqa: E402
+from attn_ops._problem import prefill_problem  # noqa: E402
 
 COMPILER, FOLDER = "install gcc and python3-dev, or name a compiler in CC", "set TRITON_CACHE_DIR"
 FAULTS = {

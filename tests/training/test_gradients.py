@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 import attn_ops
 from attn_ops._backends.torch.backward import differentiate
-from attn_ops._problem import Results, prefill_problem
+from attn_ops._calls.backward import Results
+from attn_ops._problem import prefill_problem
 
 SIZES = TAKES["triton"].head_sizes
 NARROW_VARIANTS = [variant for variant in variants(8, "prefill") if max(SIZES[variant % len(SIZES)]) <= 256]

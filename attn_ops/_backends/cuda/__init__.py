@@ -8,7 +8,9 @@ from attn_ops._backends.cuda.layouts import has_short_strides, key_layout, value
 from attn_ops._backends.cuda.plan import kernels_for, why_not
 from attn_ops._backends.gpu import gpu_of
 from attn_ops._backends.support import Support
-from attn_ops._problem import Call, Merge, Problem
+from attn_ops._calls import Call
+from attn_ops._calls.merge import Merge
+from attn_ops._problem import Problem
 
 
 def _too_old(call: Call) -> str | None:

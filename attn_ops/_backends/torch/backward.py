@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from attn_ops._backends.torch.attention import Chunk, Softmax, chunks_of, gather, mask_part, on_host, softmax_of
-from attn_ops._problem import Gradients, Problem, Results
+from attn_ops._calls.backward import Gradients, Results
+from attn_ops._problem import Problem
 from attn_ops._sequences import Sequence, read_sequences, rows_of
 
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from attn_ops._problem import Append, CacheWrite, Merge
+from attn_ops._calls.merge import Merge
+from attn_ops._calls.writes import Append, CacheWrite
 from attn_ops._require import FP8_DTYPES
 from attn_ops._tokens import locate_tokens, new_lengths, rotate
 

@@ -18,7 +18,9 @@ from attn_ops._backends.triton.merge import prepare_merge
 from attn_ops._backends.triton.runtime import INTERPRETED, device_gpu
 from attn_ops._backends.triton.score_mod import SCORE_MODS
 from attn_ops._backends.triton.write_cache import prepare_write
-from attn_ops._problem import Backward, Call, Problem
+from attn_ops._calls import Call
+from attn_ops._calls.backward import Backward
+from attn_ops._problem import Problem
 
 _FP8 = {"fp8", "cache_dtype", "k_scale", "v_scale"}
 _MASKS = {"causal", "window_left", "window_right", "seq_starts", "seq_ends", "q_positions", "key_ranges", "attn_mask"}

@@ -32,7 +32,7 @@ from attn_ops._backends.triton.write_cache import (
     store_side,
     write_config,
 )
-from attn_ops._problem import Append, AppendLaunch
+from attn_ops._calls.writes import Append, AppendLaunch
 
 LENGTHS_AT_ONCE = tl.constexpr(128)
 INDEX_TENSORS = ("slots", "positions", "seq_lens", "cu_seqlens", "block_table")

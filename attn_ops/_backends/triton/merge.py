@@ -21,7 +21,7 @@ from attn_ops._backends.triton.runtime import (
     pointer,
     with_overrides,
 )
-from attn_ops._problem import Merge, MergeLaunch
+from attn_ops._calls.merge import Merge, MergeLaunch
 
 
 @dataclass(frozen=True, kw_only=True)

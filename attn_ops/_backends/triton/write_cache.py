@@ -27,7 +27,8 @@ from attn_ops._backends.triton.runtime import (
     pointer,
     with_overrides,
 )
-from attn_ops._problem import Append, CacheWrite, WriteLaunch, key_strides
+from attn_ops._calls.writes import Append, CacheWrite, WriteLaunch
+from attn_ops._problem import key_strides
 
 ELEMENTS_AT_ONCE = 1024
 FP8_FORMATS = {torch.float8_e4m3fn: (3, 7, 448.0), torch.float8_e5m2: (2, 15, 57344.0)}  # mantissa bits, bias, largest

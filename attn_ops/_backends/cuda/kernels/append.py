@@ -15,7 +15,7 @@ from attn_ops._backends.cuda.loader import lone_starter
 from attn_ops._backends.cuda.structs import Divisor, IndexLayout, divisor, index_layout, struct
 from attn_ops._backends.experiments import overridden
 from attn_ops._backends.gpu import ceil_div
-from attn_ops._problem import Append, AppendLaunch
+from attn_ops._calls.writes import Append, AppendLaunch
 
 INDEX_VECTORS = ("slots", "positions", "seq_lens", "cu_seqlens")
 

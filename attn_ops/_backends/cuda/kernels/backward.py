@@ -21,7 +21,8 @@ from attn_ops._backends.cuda.tensor_maps import key_map, query_map
 from attn_ops._backends.experiments import overridden
 from attn_ops._backends.gpu import Gpu, ceil_div, gpu_of
 from attn_ops._backends.padding import padded_copy, unpadded
-from attn_ops._problem import Backward, BackwardLaunch, Gradients, Problem, Results
+from attn_ops._calls.backward import Backward, BackwardLaunch, Gradients, Results
+from attn_ops._problem import Problem
 from attn_ops._torch_private import current_raw_stream
 
 FEATURES = {"sinks", "batch_invariant", "dropout_p", "dropout_seed", "key_ranges", "attn_mask", *score_mod.FEATURES}

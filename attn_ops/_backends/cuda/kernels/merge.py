@@ -13,7 +13,7 @@ from attn_ops._backends.cuda.loader import lone_starter
 from attn_ops._backends.cuda.structs import Divisor, divisor, struct
 from attn_ops._backends.experiments import overridden
 from attn_ops._backends.gpu import ceil_div
-from attn_ops._problem import Merge, MergeLaunch
+from attn_ops._calls.merge import Merge, MergeLaunch
 
 LEADING = 4
 

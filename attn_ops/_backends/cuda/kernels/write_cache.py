@@ -16,7 +16,8 @@ from attn_ops._backends.cuda.problem import FP8_FEATURES, RowStrides
 from attn_ops._backends.cuda.structs import Divisor, IndexLayout, divisor, head_stride, index_layout, struct
 from attn_ops._backends.experiments import overridden
 from attn_ops._backends.gpu import ceil_div
-from attn_ops._problem import CacheWrite, WriteLaunch, key_strides
+from attn_ops._calls.writes import CacheWrite, WriteLaunch
+from attn_ops._problem import key_strides
 
 FEATURES = FP8_FEATURES
 

@@ -21,7 +21,8 @@ from attn_ops._backends.triton.classify import prepare_classify
 from attn_ops._backends.triton.configs import Config
 from attn_ops._backends.triton.runtime import Long, address, device_gpu, load, with_overrides
 from attn_ops._backends.triton.scheduler import ANY_ROWS, MOST_SPLITS, KernelLaunch, Schedule, section_of
-from attn_ops._problem import BackwardLaunch, Gradients, Problem, Results
+from attn_ops._calls.backward import BackwardLaunch, Gradients, Results
+from attn_ops._problem import Problem
 
 LEAST_SPLIT = 8  # iterations; a shorter split costs more to store and sum than it saves
 

@@ -25,7 +25,8 @@ from attn_ops._backends.triton.products import product
 from attn_ops._backends.triton.runtime import Long, address, device_gpu, kernel, load, pdl_wait, pointer, with_overrides
 from attn_ops._backends.triton.sequences import read_sequence
 from attn_ops._backends.triton.walk import read_states
-from attn_ops._problem import Problem, Results
+from attn_ops._calls.backward import Results
+from attn_ops._problem import Problem
 
 LEAST_SPLIT = 4  # terms
 
