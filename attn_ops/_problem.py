@@ -6,6 +6,7 @@ shared page.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -226,6 +227,18 @@ LOWERINGS: dict[str, Callable[..., Problem]] = {
     "decode": decode_problem,
     "paged": paged_problem,
 }
+
+
+@dataclass(eq=False, slots=True)
+class AddressLaunch:
+    """A launch that reads nothing from a call but addresses. `start` takes those of `inputs`, then out's and lse's."""
+
+    inputs: tuple[str, ...]
+    start: Callable[..., None]
+
+    def __call__(self, p: Problem, out: Tensor, lse: Tensor | None) -> None:
+        addresses = map(Tensor.data_ptr, map(p.__dict__.__getitem__, self.inputs))
+        self.start(*addresses, out.data_ptr(), 0 if lse is None else lse.data_ptr())
 
 
 # What a backend prepares for a signature. A launch outlives its call, so it must hold no tensor.

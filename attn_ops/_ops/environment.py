@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 
@@ -10,3 +11,8 @@ def reader(name: str) -> Callable[[], str | None]:
     environ: Any = os.environ
     variables, key = environ._data, environ.encodekey(name)
     return lambda: environ.get(name) if key in variables else None
+
+
+def none_is_set(*names: str) -> Callable[[], bool]:
+    environ: Any = os.environ
+    return partial(environ._data.keys().isdisjoint, [*map(environ.encodekey, names)])

@@ -1,42 +1,65 @@
 """An op's real kernel. Each layer of a model repeats the call before it, which is told without building a signature."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import compress
 from math import gcd
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from attn_ops._calls import Call
 from attn_ops._ops import run
+from attn_ops._ops.by_address import ByAddress, attend_by_address
 from attn_ops._torch_private import tensor_guard
 
 NO_REPEAT = object()
+
+Guard = Callable[[tuple, Mapping[str, Any]], list[int] | None]
 
 
 def _are_aligned(*values: Any) -> bool:
     return not any(t.data_ptr() % 16 for t in values if isinstance(t, Tensor))
 
 
-def make_guard(args: tuple, options: Mapping[str, Any]) -> Callable[[tuple, Mapping[str, Any]], bool]:
-    """It passes only arguments with the types, the dispatch keys and the signature of these, and holds no tensor."""
-    count, names, values = len(args), [*options], (*args, *options.values())
+def make_guard(args: tuple, options: Mapping[str, Any]) -> Guard:
+    """It gives the tensors' addresses, if the arguments have the types, dispatch keys and signature of these.
+
+    It holds no tensor.
+    """
+    names, values = [*options], (*args, *options.values())
     is_other = [not isinstance(value, Tensor) for value in values]
     tensors_of = itemgetter(*(at for at, other in enumerate(is_other) if not other))
     others, are_alike = [*compress(values, is_other)], tensor_guard(tensors_of(values))
-    types, address = [*map(type, others)], Tensor.data_ptr
+    types, address = [*map(type, values)], Tensor.data_ptr
 
-    def passes(args: tuple, options: Mapping[str, Any]) -> bool:
-        if len(args) != count or [*options] != names:
-            return False
-        values = (*args, *options.values()) if names else args
-        if others and ([*map(type, given := [*compress(values, is_other)])] != types or given != others):
-            return False
+    def guard(args: tuple, options: Mapping[str, Any]) -> list[int] | None:
+        values = (*args, *options.values())
+        if [*map(type, values)] != types or [*options] != names or [*compress(values, is_other)] != others:
+            return None
         tensors = tensors_of(values)
-        return are_alike(*tensors) and not gcd(*map(address, tensors)) % 16
+        return addresses if are_alike(*tensors) and not gcd(*(addresses := [*map(address, tensors)])) % 16 else None
 
-    return passes
+    return guard
+
+
+class Repeat(NamedTuple):
+    """What runs a call again."""
+
+    guard: Guard
+    by_address: ByAddress | None
+    settings: tuple
+    launch: Any
+
+
+@dataclass(slots=True)
+class Latest:
+    """An op's last call."""
+
+    launch: Any = None
+    repeat: Repeat | None = None
+    was_repeated: bool = False
 
 
 class RealKernel:
@@ -51,17 +74,24 @@ class RealKernel:
 
     def repeat(self, args: tuple, options: Mapping[str, Any]) -> Any:
         """Runs the call if it is like the last."""
-        guard, settings, launch = run.memo_for(self) or (None, None, None)
-        if guard and guard(args, options) and run.settings_of(call := self.lower(*args, **options)) == settings:
-            return self.execute(call, launch)
-        return NO_REPEAT
+        if not (cell := run.memo_for(self)) or not (latest := cell[0]).repeat:
+            return NO_REPEAT
+        guard, by_address, settings, launch = latest.repeat
+        if not (addresses := guard(args, options)):
+            return NO_REPEAT
+        latest.was_repeated = True
+        if by_address and (out := by_address(addresses)) is not None:
+            return out
+        call = self.lower(*args, **options)
+        return self.execute(call, launch) if run.settings_of(call) == settings else NO_REPEAT
 
     def run_anew(self, args: tuple, options: Mapping[str, Any]) -> Any:
-        call, latest = self.lower(*args, **options), run.memo_for(self)
-        launch = run.launch_for(call)
-        # Only what has come twice is worth a guard, and only aligned tensors pass one.
-        if latest and latest[2] is launch and _are_aligned(*args, *options.values()):
-            latest[:] = make_guard(args, options), run.settings_of(call), launch
-        else:
-            latest[:] = None, None, launch
+        launch = run.launch_for(call := self.lower(*args, **options))
+        cell, kept = run.memo_for(self), run.memo_for((self, launch))
+        latest = cell[0] if cell else Latest()
+        # A guard is worth making for a call that came twice, or follows one that did. Only aligned tensors pass one.
+        if (launch is latest.launch or (latest.was_repeated and not kept)) and _are_aligned(*args, *options.values()):
+            by_address = attend_by_address(self.lower, args, options, call, launch)
+            kept[:] = [Repeat(make_guard(args, options), by_address, run.settings_of(call), launch)]
+        cell[:] = [Latest(launch, kept[0] if kept else None)]
         return self.execute(call, launch)

@@ -1,11 +1,11 @@
 """A call with new lengths reuses what nearby ones prepared. No launch, and no check, depends on which came first."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
-from support.plans import GPUS, meta, mla_call, paged_call, prefill_call
+from support.plans import meta, mla_call, paged_call, prefill_call
+from support.recording import record_launches
 
 from attn_ops._backends import choice
 from attn_ops._ops import run
@@ -28,20 +28,7 @@ def prepared(monkeypatch):
 @pytest.fixture(params=["cuda", "triton"])
 def launches_of(request, monkeypatch):
     """A function from a call on `meta` tensors to all that its kernels would be given."""
-    started, gpu = [], GPUS["H100"]
-    if request.param == "cuda":
-        launch = pytest.importorskip("attn_ops._backends.cuda.launch")
-        driver = SimpleNamespace(in_context=lambda device, function: function, encode=lambda m, at: repr(m).encode())
-        patches = {"gpu_of": lambda index: gpu, "current_raw_stream": lambda index: 0, "driver": driver}
-        patches["starter"] = lambda each, device: lambda stream, params: started.append((*each[:4], params))
-    else:
-        launch = pytest.importorskip("attn_ops._backends.triton.forward.plan")
-        patches = {"device_gpu": lambda device: gpu}
-        patches["load"] = lambda kernel, config, device: lambda *arguments: started.append((config, *arguments))
-    for name, value in patches.items():
-        monkeypatch.setattr(launch, name, value)
-    monkeypatch.setattr(choice, "decline", lambda name, call: None)
-    monkeypatch.setenv("ATTN_OPS_BACKEND", request.param)
+    started = record_launches(request.param, monkeypatch)
 
     def launches_of(p):
         started.clear()

@@ -10,17 +10,17 @@ from attn_ops._backends.cuda import driver
 from attn_ops._backends.cuda.layouts import has_aligned_rows, new_aligned_rows
 from attn_ops._backends.cuda.loader import starter
 from attn_ops._backends.cuda.plan import make_plan
-from attn_ops._backends.cuda.problem import describe_layout, exact_layout, tensor_packer
+from attn_ops._backends.cuda.problem import address_packer, describe_layout, exact_layout, inputs_of
 from attn_ops._backends.cuda.tensor_maps import TensorMap
 from attn_ops._backends.gpu import gpu_of
-from attn_ops._problem import Fit, Launch, Problem
+from attn_ops._problem import AddressLaunch, Fit, Launch, Problem
 from attn_ops._torch_private import current_raw_stream
 
 NO_MAP = bytes(128)
 
 
-def _encoded(maps: list[TensorMap | None], p: Problem) -> bytes:
-    return b"".join([driver.encode(m, getattr(p, m.tensor).data_ptr()) if m else NO_MAP for m in maps])
+def _encoded(maps: list[TensorMap | None], addresses: tuple[int, ...]) -> bytes:
+    return b"".join([driver.encode(m, addresses["qkv".index(m.tensor)]) if m else NO_MAP for m in maps])
 
 
 def _prepare_aligned(outline: Problem) -> Fit:
@@ -28,23 +28,21 @@ def _prepare_aligned(outline: Problem) -> Fit:
     launches, scratch_bytes = make_plan(outline, gpu_of(index))
     new_scratch = allocator((scratch_bytes // outline.q.itemsize,), outline.q.dtype, outline.q.device)
     kernels = [(starter(each, index), each.maps, each.tail) for each in launches]
-    outline_layout, pack_tensors = describe_layout(outline), tensor_packer(outline)
+    outline_layout, inputs = describe_layout(outline), inputs_of(outline)
+    pack = address_packer(inputs)
 
-    def run(kernels: list[tuple], p: Problem, out: Tensor, lse: Tensor | None) -> None:
+    def run(kernels: list[tuple], *addresses: int) -> None:
         scratch = new_scratch() if scratch_bytes else None
-        tensors = pack_tensors(
-            p, out.data_ptr(), 0 if lse is None else lse.data_ptr(), 0 if scratch is None else scratch.data_ptr()
-        )
-        stream = current_raw_stream(index)
+        tensors, stream = pack(*addresses, 0 if scratch is None else scratch.data_ptr()), current_raw_stream(index)
         for start, maps, fixed in kernels:
-            start(stream, _encoded(maps, p) + tensors + fixed if maps else tensors + fixed)
+            start(stream, _encoded(maps, addresses) + tensors + fixed if maps else tensors + fixed)
 
     run_here = driver.in_context(index, run)
 
     def fit(p: Problem) -> Launch:
         layout = exact_layout(outline_layout, p)
         fitted = [(start, maps and [make and make(p) for make in maps], layout + tail) for start, maps, tail in kernels]
-        return partial(run_here, fitted)
+        return AddressLaunch(inputs, partial(run_here, fitted))
 
     return fit
 

@@ -64,12 +64,19 @@ def sequences_of(p: Problem) -> range:
     return range(-1, p.batch + 1) if p.packed else range(p.batch)
 
 
+def inputs_of(p: Problem) -> tuple[str, ...]:
+    """The tensors that the kernels read, in the struct's order. A seed may be drawn only at the launch."""
+    return tuple(name for name in _INPUTS if (p.dropout_p if name == "dropout_seed" else getattr(p, name) is not None))
+
+
+def address_packer(inputs: tuple[str, ...]) -> Callable[..., bytes]:
+    """Takes their addresses, and then those of out, lse and scratch. Absent inputs are left as zeros."""
+    return Struct("".join("Q" if name in inputs else "8x" for name in _INPUTS) + "3Q").pack
+
+
 def tensor_packer(p: Problem) -> Callable[[Problem, int, int, int], bytes]:
-    """For calls of this signature, with the addresses of out, lse and scratch. Absent inputs are left as zeros."""
-    names = [name for name in _INPUTS if getattr(p, name) is not None and name != "dropout_seed"]
-    names += ["dropout_seed"] * bool(p.dropout_p)  # which may be drawn only at the launch
-    pack = Struct("".join("Q" if name in names else "8x" for name in _INPUTS) + "3Q").pack
-    present = attrgetter(*sorted(names, key=_INPUTS.index))
+    """The same, from a call of this signature."""
+    pack, present = address_packer(inputs_of(p)), attrgetter(*inputs_of(p))
     return lambda p, out, lse, scratch: pack(*map(Tensor.data_ptr, present(p)), out, lse, scratch)
 
 
