@@ -1,13 +1,25 @@
 """Copies for kernels that read rows 16 bytes at a time. Zeros at the end of a head change no product."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 
+def _padded_size(size: int, like: Tensor) -> int:
+    return size + -size % (16 // like.element_size())
+
+
+def new_aligned_rows(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Empty, and a view that leaves the padding out, for a kernel that never multiplies it."""
+    *rows, size = shape
+    return like.new_empty(*rows, _padded_size(size, like))[..., :size]
+
+
 def padded_copy(t: Tensor) -> Tensor:
-    """Contiguous, with each row filled up to a multiple of 16 bytes."""
-    size = t.shape[-1]
-    spare = -size % (16 // t.element_size())
-    copy = (t.new_zeros if spare else t.new_empty)(*t.shape[:-1], size + spare)
+    """Contiguous, with each row filled up with zeros."""
+    *rows, size = t.shape
+    padded = _padded_size(size, t)
+    copy = (t.new_zeros if padded > size else t.new_empty)(*rows, padded)
     copy[..., :size] = t
     return copy
 

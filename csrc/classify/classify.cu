@@ -2,7 +2,7 @@
 // one block of one tile in aligned chunks of 16 bytes, and stops as soon as it knows that the block is partial.
 #include "common/block_states.cuh"
 
-constexpr Dtype MASK = Config::MASK;
+constexpr Dtype MASK = Config::MASK_DTYPE;
 constexpr int ENTRY_BYTES = bytes_of(MASK), LOADS_AT_ONCE = 4;
 
 struct ClassifySchedule {

@@ -4,12 +4,12 @@
 #include "prefill/scores.cuh"
 
 struct MaskBlock {
-  static constexpr int CHUNKS = BLOCK_KEYS * MASK_BYTES / 16 + !Config::MASK_ALIGNED;
+  static constexpr int CHUNKS = BLOCK_KEYS * MASK_BYTES / 16 + !Config::ALIGNED_MASK;
   const Problem& p;
   const BlockStates& states;
   MaskRoom& room;
 
-  static INLINE u32 misalignment(const char* row) { return Config::MASK_ALIGNED ? 0 : u64(row) % 16; }
+  static INLINE u32 misalignment(const char* row) { return Config::ALIGNED_MASK ? 0 : u64(row) % 16; }
 
   // Rows that are padding borrow the tile's first.
   INLINE void begin_tile(const Tile& tile) const {
@@ -49,7 +49,7 @@ struct MaskBlock {
     __syncwarp();
   }
 
-  static INLINE float bias(u32 entry) { return MASK_BYTES == 4 ? __uint_as_float(entry) : widen<Config::MASK>(entry); }
+  static INLINE float bias(u32 entry) { return MASK_BYTES == 4 ? __uint_as_float(entry) : widen<Config::MASK_DTYPE>(entry); }
 
   INLINE void for_each_entry(Scores& s, auto change) const {
     forget_loads();
@@ -67,7 +67,7 @@ struct MaskBlock {
   static INLINE void read_pair(u32 (&pair)[2], const char* from) {
     if constexpr (MASK_BYTES == 4) {
       pair[0] = reinterpret_cast<const u32*>(from)[0], pair[1] = reinterpret_cast<const u32*>(from)[1];
-    } else if constexpr (!Config::MASK_ALIGNED) {
+    } else if constexpr (!Config::ALIGNED_MASK) {
       UNROLL for (int c = 0; c < 2; ++c) pair[c] = MASK_BYTES == 2 ? reinterpret_cast<const u16*>(from)[c] : u8(from[c]);
     } else if constexpr (MASK_BYTES == 2) {
       u32 both = *reinterpret_cast<const u32*>(from);

@@ -11,8 +11,8 @@ constexpr int DIM = ceil_div(Config::DIM, 16) * 16, V_DIM = Config::V_DIM, BLOCK
 constexpr int WARPGROUPS = Config::WARPGROUPS, STAGES = Config::STAGES, Q_STAGES = Config::Q_STAGES;
 constexpr bool FP8 = Config::FP8, GATHER = Config::GATHER, INTERLEAVED = Config::INTERLEAVED;
 constexpr int V_COLUMNS = V_DIM < 48 ? 48 : ceil_div(V_DIM, 16) * 16;
-constexpr bool MASKED = Config::MASKED;  // by `attn_mask`
-constexpr bool ADDITIVE = MASKED && Config::MASK != Dtype::boolean;
+constexpr bool MASKED = Config::ATTN_MASK;  // by `attn_mask`
+constexpr bool ADDITIVE = MASKED && Config::MASK_DTYPE != Dtype::boolean;
 constexpr bool WIDENS = FP8 && !GATHER;  // a warpgroup stands between TMA and the consumers
 
 constexpr int TILE_ROWS = 64 * WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS;

@@ -7,7 +7,7 @@
 
 constexpr int K_PANELS = ceil_div(DIM, 64), V_PANELS = ceil_div(V_DIM, 64);  // 64 columns each: one swizzle wide
 constexpr u32 PANEL_ROW_BYTES = 128, Q_PANEL_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
-constexpr int MASK_BYTES = bytes_of(Config::MASK);
+constexpr int MASK_BYTES = bytes_of(Config::MASK_DTYPE);
 constexpr int GATHER_WARPS = 3, LANDING_STAGES = 2, WARP_KEYS = BLOCK_KEYS / GATHER_WARPS;
 constexpr int LANDING_BYTES = WARP_KEYS * 64 * (K_PANELS + V_PANELS);
 

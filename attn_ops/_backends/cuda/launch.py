@@ -7,12 +7,13 @@ from torch import Tensor
 
 from attn_ops._allocation import allocator
 from attn_ops._backends.cuda import driver
-from attn_ops._backends.cuda.layouts import has_aligned_rows, new_aligned_rows
+from attn_ops._backends.cuda.layouts import has_aligned_rows
 from attn_ops._backends.cuda.loader import starter
 from attn_ops._backends.cuda.plan import make_plan
 from attn_ops._backends.cuda.problem import address_packer, describe_layout, exact_layout, inputs_of
 from attn_ops._backends.cuda.tensor_maps import TensorMap
 from attn_ops._backends.gpu import gpu_of
+from attn_ops._backends.padding import new_aligned_rows
 from attn_ops._problem import AddressLaunch, Fit, Launch, Problem
 from attn_ops._torch_private import current_raw_stream
 

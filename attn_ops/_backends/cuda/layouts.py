@@ -1,6 +1,5 @@
 """Which of the memory layouts that the kernels can read a tensor has."""
 
-from collections.abc import Sequence
 from math import gcd
 from typing import Literal
 
@@ -19,12 +18,6 @@ def _aligned(t: Tensor, outer_dims: tuple[int, ...], alignment: int) -> bool:
 
 def has_aligned_rows(t: Tensor) -> bool:
     return t.stride(-1) == 1 and _aligned(t, tuple(range(t.ndim - 1)), 16)
-
-
-def new_aligned_rows(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Empty, with each row padded to 16 bytes."""
-    *rows, size = shape
-    return like.new_empty(*rows, size + -size % (16 // like.element_size()))[..., :size]
 
 
 def has_short_strides(keys: Tensor) -> bool:

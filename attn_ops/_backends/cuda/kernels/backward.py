@@ -48,7 +48,7 @@ BackwardLayout = struct(
 
 
 @dataclass(frozen=True, kw_only=True)
-class BackwardConfig(KernelConfig, score_mod.ScoreModFlags):
+class BackwardConfig(KernelConfig, score_mod.ScoreModFlags, classify.MaskFlags):
     name = "backward"
 
     element: torch.dtype
@@ -60,9 +60,6 @@ class BackwardConfig(KernelConfig, score_mod.ScoreModFlags):
     stages: int = 2
     dropout: bool
     key_ranges: bool
-    attn_mask: bool
-    mask_dtype: torch.dtype  # bool where there is none
-    aligned_mask: bool  # in its rows, to 16 bytes
     fp8: bool = False  # for the shared headers
 
     @property
@@ -102,9 +99,8 @@ def decline(call: Backward) -> str | None:
 
 
 def make_config(p: Problem) -> BackwardConfig:
-    widest, mask_dtype = max(p.dim, p.v_dim), torch.bool if p.attn_mask is None else p.attn_mask.dtype
-    aligned_mask = p.attn_mask is None or has_aligned_rows(p.broadcast_mask)
-    tall = widest <= 64 and not score_mod.modifies(p) and mask_dtype.itemsize <= 1 + aligned_mask
+    widest, mask = max(p.dim, p.v_dim), classify.mask_flags(p)
+    tall = widest <= 64 and not score_mod.modifies(p) and mask["mask_dtype"].itemsize <= 1 + mask["aligned_mask"]
     config = BackwardConfig(
         element=p.q.dtype,
         dim=p.dim,
@@ -115,9 +111,7 @@ def make_config(p: Problem) -> BackwardConfig:
         early_dv=not tall,
         dropout=bool(p.dropout_p),
         key_ranges=p.key_ranges is not None,
-        attn_mask=p.attn_mask is not None,
-        mask_dtype=mask_dtype,
-        aligned_mask=aligned_mask,
+        **mask,
         **score_mod.flags(p, may_fold=True, may_offset=False),
     )
     return overridden("backward", config)

@@ -26,10 +26,25 @@ ClassifySchedule = struct(
 
 
 @dataclass(frozen=True, kw_only=True)
+class MaskFlags:
+    """In the config of each kernel that reads `attn_mask`."""
+
+    attn_mask: bool
+    mask_dtype: torch.dtype  # bool where there is none
+    aligned_mask: bool  # its rows begin at multiples of 16 bytes
+
+
+def mask_flags(p: Problem) -> dict[str, Any]:
+    if p.attn_mask is None:
+        return {"attn_mask": False, "mask_dtype": torch.bool, "aligned_mask": True}
+    return {"attn_mask": True, "mask_dtype": p.attn_mask.dtype, "aligned_mask": has_aligned_rows(p.broadcast_mask)}
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClassifyConfig(KernelConfig):
     name = "classify"
 
-    mask: torch.dtype
+    mask_dtype: torch.dtype
 
 
 class Classification(NamedTuple):
@@ -67,5 +82,5 @@ def plan(
     states = BlockStates(offset, mask_bytes, *(prod(shape[dim + 1 :]) * (shape[dim] > 1) for dim in range(3)))
     schedule = ClassifySchedule(states, *counts, tile_tokens, first_token, block_keys, tokens)
     warps = min(8, ceil_div(min(tile_tokens, tokens) * tile_heads * row_chunks, 32 * CHUNKS_AT_ONCE))
-    launch = KernelLaunch(ClassifyConfig(mask=mask.dtype), (prod(shape), 1), 32 * warps, tail=bytes(schedule))
+    launch = KernelLaunch(ClassifyConfig(mask_dtype=mask.dtype), (prod(shape), 1), 32 * warps, tail=bytes(schedule))
     return Classification(launch, states, offset + 16 * ceil_div(prod(shape), 16))

@@ -16,7 +16,7 @@ from attn_ops._backends.cuda.early_keys import EarlyKeys, early_keys
 from attn_ops._backends.cuda.kernel import KernelLaunch, Plan
 from attn_ops._backends.cuda.kernels import classify, combine
 from attn_ops._backends.cuda.kernels.decode import HEAD_SIZES
-from attn_ops._backends.cuda.layouts import has_aligned_rows, key_layout, value_layout
+from attn_ops._backends.cuda.layouts import key_layout, value_layout
 from attn_ops._backends.cuda.problem import FP8_FEATURES, MASK_FEATURES, sequences_of
 from attn_ops._backends.cuda.structs import Divisor, StreamK, divisor, stream_k, struct
 from attn_ops._backends.cuda.tensor_maps import key_map, page_octets, query_map
@@ -52,15 +52,12 @@ class Order(IntEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrefillConfig(AttentionConfig):
+class PrefillConfig(AttentionConfig, classify.MaskFlags):
     name = "prefill"
 
     dim: int  # for TMA, which fills the rest with zeros, rounded up to 16
     v_dim: int
     dropout: bool
-    masked: bool = False  # by attn_mask
-    mask: torch.dtype = torch.bool
-    mask_aligned: bool = False  # its rows begin at multiples of 16 bytes
     gather: bool  # keys come by cp.async, and not by TMA
     whole_tiles: bool  # it also has the orders that split no tile
     invariant_blocks: int = 8  # the least in a split of a long sequence
@@ -88,7 +85,7 @@ class PrefillConfig(AttentionConfig):
         k_panels, v_panels = ceil_div(self.dim, 64), ceil_div(self.v_dim, 64)
         blocks = self.stages + self.fp8  # the two stages of fp8 as it lands take the room of one
         rows = blocks * self.block_keys * (k_panels + v_panels) + self.q_stages * self.tile_rows * k_panels
-        mask_bytes = self.masked * self.tile_rows * (self.block_keys * self.mask.itemsize + 24)
+        mask_bytes = self.attn_mask * self.tile_rows * (self.block_keys * self.mask_dtype.itemsize + 24)
         # With the warps' staging, the queue and barriers.
         return 128 * rows + 1024 * ceil_div(mask_bytes, 1024) + 2048 * self.warpgroups + 2048
 
@@ -182,11 +179,10 @@ def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
         q_in_registers=fp8 and 64 < p.dim <= 128 and value_layout(p.v) != "transposed",
         invariant=p.batch_invariant and cached,
         **_tile_shape(p, gather),
+        **classify.mask_flags(p),
         **common_fields(p, float16_shift=8, bfloat16_shift=-20),
         **score_mod.flags(p, may_fold=True, may_offset=p.attn_mask is None or p.attn_mask.dtype == torch.bool),
     )
-    if p.attn_mask is not None:
-        config = replace(config, masked=True, mask=p.attn_mask.dtype, mask_aligned=has_aligned_rows(p.broadcast_mask))
     if config.invariant:
         most_rows = combine.invariant_rows(config.tile_rows, gpu.sms, combine.partial_row_bytes(p.v_dim))
         config = replace(config, invariant_rows=most_rows)
@@ -224,7 +220,7 @@ def _order(p: Problem, gpu: Gpu, config: PrefillConfig, fewest_tiles: int, most_
     if p.op == "prefill":
         alike = not p.packed or (p.capacity <= p.tokens and most_tiles <= 3 * fewest_tiles)
         whole = p.batch_invariant or p.capacity < KEYS_WORTH_SPLITTING or (alike and fewest_tiles >= 3 * gpu.sms)
-        whole |= (config.masked or config.key_ranges) and alike and fewest_tiles >= gpu.sms  # costs would be guesses
+        whole |= (config.attn_mask or config.key_ranges) and alike and fewest_tiles >= gpu.sms  # costs would be guesses
     else:  # one request's chunk, whose tiles fill their rounds
         whole = p.batch == 1 and -fewest_tiles % gpu.sms <= fewest_tiles // 25
     if not (config.whole_tiles and whole):
@@ -269,7 +265,7 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
         keys_in_l2=gpu.l2_bytes // 3 // (p.stored_dtype.itemsize * (p.dim + p.v_dim)),
         order=order,
         may_be_padded=order != Order.STREAM_K and p.packed and p.op != "prefill",
-        stagger=STAGGER_CLOCKS * (most_tiles <= gpu.sms and not (config.masked or config.key_ranges)),
+        stagger=STAGGER_CLOCKS * (most_tiles <= gpu.sms and not (config.attn_mask or config.key_ranges)),
     )
     q_maps = [partial(query_map, heads=pack, tokens=tokens) for pack, tokens, _, _ in tilings]
     keys_map = partial(key_map, keys=config.copy_keys, interleaved=config.interleaved)
@@ -278,7 +274,7 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
 
     def finished(ctas: int, scratch_bytes: int, *after: KernelLaunch) -> Plan:
         before = [KernelLaunch(config, (1, 1), 1, entry="clear_counter")] * (order == Order.COUNTER)
-        if config.masked:  # tiles lie as `describe_tile` has them
+        if config.attn_mask:  # tiles lie as `describe_tile` has them
             first_token = -(-p.max_q_len % tile_tokens) * (tile_tokens.bit_count() > 1)
             launch, schedule.states, scratch_bytes = classify.plan(
                 p, scratch_bytes, tile_tokens, pack, config.block_keys, first_token
