@@ -3,6 +3,10 @@
 #include "backward/dropout.cuh"
 #include "backward/mask.cuh"
 
+// In dv's product, weights fill float16's range, or else those of keys 17 below the best would round to 0.
+constexpr float WEIGHT_GAIN = ELEMENT == Dtype::float16 ? 0x1p15f : 1;
+INLINE float lifted(float weight) { return WEIGHT_GAIN == 1 ? weight : weight * WEIGHT_GAIN; }
+
 // A weight that dropout drops is held negated, which needs no register more.
 INLINE float if_kept(float weight) { return Config::DROPOUT ? fmaxf(weight, 0) : weight; }
 INLINE u32 pack_kept(float low, float high) {
@@ -40,7 +44,7 @@ template <bool MASKED> INLINE void recompute_weights(Scores& s, PackedScores& we
       eight[i % 8] = weight, s[i] = weight * mod.derivative(layout, s[i]);
     }
     if constexpr (Config::EARLY_DV) {
-      UNROLL for (int m = 0; m < 4; ++m) weights[j][m] = pack_kept(eight[2 * m], eight[2 * m + 1]);
+      UNROLL for (int m = 0; m < 4; ++m) weights[j][m] = pack_kept(lifted(eight[2 * m]), lifted(eight[2 * m + 1]));
     }
   }
 }
@@ -90,7 +94,7 @@ INLINE void find_grad_scores(const Scores& s, const Scores& grad_weights, Packed
     UNROLL for (int m = 0; m < 4; ++m) {
       int i = 8 * j + 2 * m;
       grad_scores[j][m] = pack_pair<ELEMENT>(gradient(i), gradient(i + 1));
-      if constexpr (!Config::EARLY_DV) weights[j][m] = pack_pair<ELEMENT>(if_kept(s[i]), if_kept(s[i + 1]));
+      if constexpr (!Config::EARLY_DV) weights[j][m] = pack_pair<ELEMENT>(lifted(if_kept(s[i])), lifted(if_kept(s[i + 1])));
     }
     if (j + 2 < TILE_ROWS / 16) delta.get(j + 2, deltas[j + 2]);
     store_sixteen(copy.chunks[j / 4] + first_key_of_warp(), j % 4, grad_scores[j]);

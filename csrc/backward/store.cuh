@@ -65,7 +65,7 @@ template <bool DK> INLINE void store_key_gradient(const BackwardParams& params, 
                                                   const KeyGradient<DK ? DIM : V_DIM>& sums, uint4 (*staging)[8]) {
   const BackwardLayout& layout = params.layout;
   GradientRows<DK ? DIM : V_DIM> rows(params.problem, job);
-  float factor = DK ? layout.scale : Config::DROPOUT ? params.problem.layout.dropout_scale : 1;
+  float factor = DK ? layout.scale : (Config::DROPOUT ? params.problem.layout.dropout_scale : 1) * (1 / WEIGHT_GAIN);
   i64 partial = job.split * (layout.dk_elements + layout.dv_elements) + (DK ? 0 : layout.dk_elements);
   if (layout.splits == 1) rows.store(DK ? params.tensors.dk : params.tensors.dv, sums, factor, staging);
   else rows.store_partial(params.tensors.partials + partial, sums, factor);

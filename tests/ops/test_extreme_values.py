@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from conftest import needs_triton
 from support.backends import HAS_GPU, dtypes_of, interpreted
 from support.cases import Call, Case
 
@@ -58,12 +57,12 @@ def test_a_long_tail_behind_a_sink_key_counts_in_prefill(backend, device, querie
     assert_within_3_percent(attn_ops.prefill(q, k[None], v[None], scale=1.0, causal=False, **options), right)
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
-def test_the_tails_values_get_their_gradient(backend, device):
+@pytest.mark.parametrize("dim", [DIM, 2 * DIM])
+def test_the_tails_values_get_their_gradient(backend, device, dim):
     """A loss scale makes it large enough for float16, but does nothing for the weights that it is made of."""
     k, v = (t[None, :256] for t in sink_and_tail(backend, device, torch.float16)[:2])
     queries, loss_scale = 64, 1024.0
-    q = unit_queries(1, queries, k.dtype, device)
+    q, k, v = (torch.nn.functional.pad(t, (0, dim - DIM)) for t in (unit_queries(1, queries, k.dtype, device), k, v))
     out = attn_ops.prefill(q, k, v.requires_grad_(), scale=1.0, causal=False, backend=backend)
     (grad_v,) = torch.autograd.grad(out, v, torch.full_like(out, loss_scale))
     assert_within_3_percent(grad_v[:, 1:], queries * loss_scale * math.exp(-LEAD))
