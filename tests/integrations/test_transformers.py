@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -400,6 +400,54 @@ def test_bidirectional_layers_that_call_themselves_causal():
     module = transformers.models.bridgetower.modeling_bridgetower.BridgeTowerSelfAttention(config, is_causal=True)
     q, v = torch.zeros(1, 1, 3, 8), torch.arange(3.0).view(1, 1, 3, 1)
     assert transformers.AttentionInterface()["attn_ops"](module, q, q, v, None)[0].flatten().tolist() == [1, 1, 1]
+
+
+def test_a_vision_tower_that_calls_itself_causal():
+    """With no padded patch it has no mask."""
+    config = transformers.Phi4MultimodalVisionConfig(**SIZES, image_size=8, patch_size=2, attn_implementation="eager")
+    model = transformers.Phi4MultimodalVisionModel(config).eval()
+    pixels = torch.randn(2, 3, 8, 8)
+    wanted = model(pixels).last_hidden_state
+    model.config._attn_implementation = "attn_ops"
+    assert_close(model(pixels).last_hidden_state, wanted)
+
+
+@pytest.mark.each_torch
+def test_cross_attention_that_calls_itself_causal():
+    text = {"embed_dim": 16, "attention_heads": 2}
+    config = transformers.Kosmos2Config(text_config=text, vision_config=SIZES, attn_implementation="eager")
+    projection = transformers.models.kosmos2.modeling_kosmos2.Kosmos2ImageToTextProjection(config).eval()
+    features = torch.randn(2, LENGTH, config.vision_config.hidden_size)
+    wanted, _ = projection(features)
+    config._attn_implementation = "attn_ops"
+    assert_close(projection(features)[0], wanted)
+
+
+def test_a_bidirectional_window_wider_than_the_keys_is_no_mask():
+    """Muse Glimmer's assistant counts on that: without a cache, it makes its mask for only some of its keys."""
+    config = transformers.MistralConfig(sliding_window=LENGTH + 1, attn_implementation="attn_ops")
+    make = partial(transformers.masking_utils.create_bidirectional_sliding_window_mask, config)
+    assert make(torch.zeros(3, LENGTH, 1), None) is None
+    assert make(torch.zeros(3, LENGTH, 1), RIGHT) is not None
+    assert make(torch.zeros(3, LENGTH + 3, 1), None) is not None
+
+
+@pytest.mark.each_torch
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma4_audio", {"subsampling_conv_channels": [8, 4], "attention_chunk_size": 2, "attention_context_left": 3}),
+        ("nemotron_asr_streaming_encoder", {"num_mel_bins": 8, "sliding_window": 3, "default_num_lookahead_tokens": 1}),
+    ],
+)
+def test_models_that_take_their_mask_for_a_bool(name, settings):
+    """Eager inverts their masks, so the default implementation is the reference."""
+    config = transformers.AutoConfig.for_model(name, **SIZES | settings | {"num_hidden_layers": 1})
+    model = transformers.AutoModel.from_config(config).eval()
+    inputs = torch.randn(2, 4 * LENGTH, 8), RIGHT[:2].repeat_interleave(4, dim=1).bool()
+    wanted = model(*inputs).last_hidden_state
+    model.config._attn_implementation = "attn_ops"
+    assert_close(model(*inputs).last_hidden_state, wanted)
 
 
 def test_without_a_mask_a_bidirectional_layer_has_no_window():

@@ -17,7 +17,8 @@ Shape = tuple[int, int, int, int]  # [B, 1, Sq, Sk]
 
 _DENSE_ONLY = ("seq_ends", "q_positions", "key_ranges", "attn_mask")
 _UNUSUAL = frozenset((*REFUSED, "output_attentions", "cu_seq_lens_q", "indices", "block_indices", "position_bias"))
-_NOT_CAUSAL = ("BridgeTowerSelfAttention",)  # its `is_causal` is wrong, which eager attention never reads
+# Their `is_causal` is wrong, which eager attention never reads.
+_NOT_CAUSAL = ("BridgeTowerSelfAttention", "KosmosTextAttention", "Phi4MultimodalVisionAttention")
 
 
 def _band_without_mask(module: Any, query: Tensor, shape: Shape, arguments: dict[str, Any]) -> Band:

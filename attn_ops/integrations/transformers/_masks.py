@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask, sdpa_mask
@@ -19,6 +20,13 @@ from attn_ops.integrations.transformers._packing import can_read_values, offsets
 ENTRIES_AT_ONCE = 1 << 26
 
 _NEED_A_TENSOR = ("deepseek_v4",)  # it extends a mask only if that is a tensor
+_NEED_A_BOOL = {"gemma4_audio": "Gemma4AudioModel", "nemotron_asr_streaming_encoder": "NemotronAsrStreamingEncoder"}
+
+
+@torch.compiler.assume_constant_result
+def _needs_a_bool(model_type: str) -> bool:
+    """In releases where they default to sdpa, these models call `logical_not` on a mask, which inverts eager's."""
+    return bool(getattr(transformers, _NEED_A_BOOL[model_type])._supports_sdpa)
 
 
 def _place(band: Band, position: int | Tensor) -> None:
@@ -131,9 +139,12 @@ def make_mask(
     device = torch.device(device)
     request: dict[str, Any] = dict(batch_size=batch_size, q_length=q_length, kv_length=kv_length, device=device)
     request.update(q_offset=q_offset, kv_offset=kv_offset, mask_function=mask_function, use_vmap=use_vmap)
+    model_type = getattr(config, "model_type", "")
+    if model_type in _NEED_A_BOOL and _needs_a_bool(model_type):
+        return sdpa_mask(**request, attention_mask=attention_mask, allow_is_causal_skip=False)
     # A padding mask that is not [B, S] broadcasts by transformers' own rules.
     is_odd = attention_mask is not None and (attention_mask.ndim != 2 or attention_mask.shape[0] != batch_size)
-    if is_odd or getattr(config, "model_type", None) in _NEED_A_TENSOR or 0 in (batch_size, q_length, kv_length):
+    if is_odd or model_type in _NEED_A_TENSOR or 0 in (batch_size, q_length, kv_length):
         return eager_mask(**request, attention_mask=attention_mask, dtype=dtype)
 
     readable, padding, end = can_read_values(device), None, kv_offset + kv_length
@@ -141,8 +152,8 @@ def make_mask(
     if attention_mask is not None and not (readable and attention_mask.shape[1] >= end and attention_mask.all()):
         padding = attention_mask[:, kv_offset:end].bool()
     plain = mask_function is causal_mask_function or mask_function is bidirectional_mask_function
-    if plain and padding is None and allow_is_bidirectional_skip:
-        return None
+    if allow_is_bidirectional_skip and padding is None and (plain or kv_length < (local_size or 0)):
+        return None  # some models then attend to more keys than they made the mask for
 
     band = Band((batch_size, 1, q_length, kv_length), dtype, device, causal=allow_is_bidirectional_skip is None)
     if plain:
