@@ -22,9 +22,10 @@ import transformers
 
 from attn_ops.integrations.transformers import register
 
-from .compare import Verdict, compare, model_classes
+from .compare import Verdict, compare, unchecked
+from .models import class_names
 
-CPU_SECONDS, MEMORY_BYTES = 20, 6 << 30
+CPU_SECONDS, MEMORY_BYTES = 60, 6 << 30
 
 
 def _child(names, pipe):
@@ -46,7 +47,7 @@ def compare_in_children(names):
             try:
                 yield name, ours.recv()
             except EOFError:
-                yield name, Verdict("not built", detail="it took too much time or memory")
+                yield name, unchecked(name, "it took too much time or memory")
                 break
         child.join()
 
@@ -60,24 +61,27 @@ def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
+    torch.compiler.set_stance("force_eager")  # some models compile in generate
     register()
 
     stored = json.loads(args.results.read_text()) if args.results.exists() else {}
     verdicts = {name: Verdict(*row) for name, row in stored.items()}
-    names = [name for name in model_classes() if re.search(args.only, name)]
+    names = [name for name in class_names() if re.search(args.only, name)]
     due = [
         name for name in names if name not in verdicts or (args.again and re.search(args.again, verdicts[name].ours))
     ]
     for name, verdict in compare_in_children(due):
-        print(f"{name}: {verdict.ours}{', and sdpa runs it' * verdict.sdpa}. {verdict.detail}", flush=True)
+        print(f"{name}: {verdict.ours}; sdpa {verdict.sdpa}. {verdict.detail}", flush=True)
+        if verdict.unproven:
+            print(f"    not proven: {', '.join(verdict.unproven)}")
         verdicts[name] = verdict
         args.results.write_text(json.dumps(verdicts))
 
     print(f"\ntransformers {transformers.__version__}, {len(verdicts)} architectures")
     counts = Counter((verdict.sdpa, verdict.ours) for verdict in verdicts.values())
     for (sdpa, ours), count in sorted(counts.items(), reverse=True):
-        print(f"{count:4} {ours}{', and sdpa runs it' * sdpa}")
-    sys.exit(any(v.ours == "wrong" or (v.ours == "fails" and v.sdpa) for v in verdicts.values()))
+        print(f"{count:4} {ours}; sdpa {sdpa}")
+    sys.exit(any(v.ours == "wrong" or (v.ours == "fails" and v.sdpa == "runs") for v in verdicts.values()))
 
 
 main()

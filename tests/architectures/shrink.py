@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from unittest import mock
 
 import transformers
 
@@ -14,7 +14,7 @@ WIDTHS = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "hidden_dim", 
 HEAD_COUNTS = re.compile(r"(^|_)(num_|n_)?(attention_|query_)?heads?$|^n_head$")
 KV_HEAD_COUNTS = re.compile(r"(key_value|kv)_heads")
 DEPTHS = re.compile(r"^((num|n)_(\w+_)?layers?|\w*(en|de)coder_layers|depth)$")
-A_WIDTH = re.compile(r"size|dim|hidden|channels|d_model|n_embd|width")
+A_WIDTH = re.compile(r"size|dim|hidden|channel|d_model|n_embd|width|upsample_groups")
 NOT_A_WIDTH = re.compile(r"vocab|image|head|window|chunk|position|patch|codebook|block")
 
 # Small enough that windows, chunks and sparse selections hide some of a dozen tokens.
@@ -24,9 +24,13 @@ AT_MOST = {
     r"intermediate|ffn_(dim|hidden)|^d_ff$|mlp_dim|n_inner|lora_rank|feedforward": 64,
     r"^(n|num|moe_num)_(routed_|local_|zero_)?experts$|^zero_expert_num$": 4,
     r"experts_per_tok|^moe_(top_?)?k$|^top_k_experts$|^num_selected_experts$": 2,
-    r"^(num_query_tokens|linear_num_\w*heads|index_n_heads)$": 2,
+    r"^(num_query_tokens|latent_query_num|linear_num_\w*heads|index_n_heads|index_num_(local|sink)_tokens)$": 2,
     r"^mm_tokens_per_image$": 4,
-    r"^(n_group|topk_group)$": 1,
+    r"^(num_queries|canvas_length)$": 12,
+    r"^(base_channels|max_source_positions)$": 32,
+    r"^(fusion|head)_hidden_size$": 32,
+    r"^num_filters$": 8,
+    r"^(n_groups?|num_expert_group|topk_group)$": 1,
     r"^(mamba_)?chunk_size$|^mamba_d_state$|^ssm_state_size$": 16,
 }
 
@@ -43,8 +47,9 @@ def _tables(fields):
 
 
 def _complete(fields, architecture):
+    part = fields.get("model_type", "")
     for pattern, fixes in FIXES.items():
-        if re.match(pattern, architecture) and "vision" not in fields.get("model_type", ""):
+        if re.fullmatch(pattern, part) or (re.match(pattern, architecture) and "vision" not in part):
             fields.update({name: copy.deepcopy(value) for name, value in fixes.items() if name in fields})
     missing = dict(MISSING)
     if _is_int(heads := fields.get("num_attention_heads")) and _is_int(fields.get("hidden_size")):
@@ -82,39 +87,61 @@ def _narrow(fields, widths):
             fields[name] = HEADS if count >= heads else 1
         elif "mamba" in name:
             fields[name] = max(1, count * widths[width] // width)
+    for layer in (fields.get("per_layer_config") or {}).values():
+        layer.update({name: fields[name] for name in counts if name in layer})
     if _is_int(fields.get("image_size")) and _is_int(fields.get("patch_size")) and "window_size" not in fields:
         fields["image_size"] = min(fields["image_size"], 8 * fields["patch_size"])
 
 
 def _shorten(fields):
-    """Keeps a layer of each kind."""
+    """Keeps every stage, a layer of each kind, and one for each output of a backbone."""
+    outputs, stages = fields.get("out_indices") or (), fields.get("depths")
+    if isinstance(stages, list) and all(map(_is_int, stages)):
+        fields["depths"] = [min(depth, 2) for depth in stages]
+        return
     for name, depth in list(fields.items()):
         if DEPTHS.search(name) and _is_int(depth) and depth > 2:
             lists = {key: value for key, value in fields.items() if isinstance(value, list) and len(value) == depth}
             kinds = [value for value in lists.values() if isinstance(value[0], str)]
-            fields[name] = max([2] + [value.index(kind) + 1 for value in kinds for kind in value])
+            fields[name] = max([2, len(outputs)] + [value.index(kind) + 1 for value in kinds for kind in value])
             fields.update({key: value[: fields[name]] for key, value in lists.items()})
+            if overrides := fields.get("per_layer_config"):
+                fields["per_layer_config"] = {i: layer for i, layer in overrides.items() if int(i) < fields[name]}
+            if outputs:
+                fields.update(out_features=None, out_indices=list(range(fields[name] + 1))[-len(outputs) :])
 
 
-def configs(name) -> Iterator["transformers.PreTrainedConfig"]:
-    """Smallest first. Many fields depend on each other, so the first few may not make a working model."""
+# To print a config, as its checks do, transformers otherwise builds the default one, which may download a backbone.
+@mock.patch.object(transformers.PreTrainedConfig, "has_no_defaults_at_init", True, create=True)
+def _shrunk(name, narrow, shallow, capped):
     kind = transformers.CONFIG_MAPPING[name]
-    for narrow, shallow, capped in ((1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 0, 1), (1, 1, 0), (0, 1, 0), (0, 0, 0)):
-        with suppress(Exception):
-            fields, widths, token_ids = kind(**copy.deepcopy(ARGUMENTS.get(name, {}))).to_dict(), {}, {}
-            for table in list(_tables(fields)):
-                for unwanted in ("_name_or_path", "output_attentions"):  # DBRX refuses its own
-                    table.pop(unwanted, None)
-                _complete(table, name)
-                if capped:
-                    _cap(table, token_ids)
-                if narrow:
-                    _narrow(table, widths)
-                if shallow:
-                    _shorten(table)
-            for table in _tables(fields):
-                for key, value in table.items():
-                    if _is_int(value) and A_WIDTH.search(key) and not NOT_A_WIDTH.search(key):
-                        table[key] = widths.get(value, value)
-            config = kind.from_dict(fields)
+    fields, widths, token_ids = kind(**copy.deepcopy(ARGUMENTS.get(name, {}))).to_dict(), {}, {}
+    for table in list(_tables(fields)):
+        for unwanted in ("_name_or_path", "output_attentions"):  # DBRX refuses its own
+            table.pop(unwanted, None)
+        _complete(table, name)
+        if capped:
+            _cap(table, token_ids)
+        if narrow:
+            _narrow(table, widths)
+        if shallow:
+            _shorten(table)
+    for table in _tables(fields):
+        for key, value in table.items():
+            if _is_int(value) and A_WIDTH.search(key) and not NOT_A_WIDTH.search(key):
+                table[key] = widths.get(value, value)
+    return fields, kind.from_dict(copy.deepcopy(fields))
+
+
+def configs(name, errors) -> Iterator["transformers.PreTrainedConfig"]:
+    """Smallest first. Many fields depend on each other, so the first few may not make a working model."""
+    seen = []
+    for steps in ((1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 0, 1), (1, 1, 0), (0, 1, 0), (0, 0, 0)):
+        try:
+            fields, config = _shrunk(name, *steps)
+        except Exception as error:
+            errors.append(error)
+            continue
+        if fields not in seen:
+            seen.append(fields)
             yield config

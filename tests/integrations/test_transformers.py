@@ -391,8 +391,8 @@ def test_position_bias(calls):
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "data2vec-vision", "qwen2_vl"])
 def test_a_sample_of_all_architectures(name):
     """Selected keys; a mask that the model extends; a table of classes; a packed vision tower."""
-    verdict = compare(name)
-    assert verdict.ours == "runs on the ops" and "differs" not in verdict.detail, verdict
+    verdict = compare(name, with_sdpa=False)
+    assert verdict.ours == "runs on the ops" and "differs" not in verdict.detail and not verdict.unproven, verdict
 
 
 def test_bidirectional_layers_that_call_themselves_causal():
