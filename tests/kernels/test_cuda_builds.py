@@ -128,7 +128,7 @@ def test_so_do_the_writes_and_merge(gpu):
 
 @pytest.mark.parametrize("dtype", classify.MASK_DTYPES)
 def test_so_does_classify(dtype):
-    assert_compiles_cleanly(classify.ClassifyConfig(mask=dtype), GPUS["H100"])
+    assert_compiles_cleanly(classify.ClassifyConfig(mask_dtype=dtype), GPUS["H100"])
 
 
 def test_python_and_cuda_agree_on_every_struct():
@@ -141,7 +141,7 @@ def test_python_and_cuda_agree_on_every_struct():
     sources = {"Combine": combining, "Decode": decode, "Write": write_config(), "Merge": merge_config()}
     sources |= dict.fromkeys(("Append", "Rotary"), append_config())
     sources |= {"Mla": make_plan(mla_call(), GPUS["H100"]).launches[0].config}
-    sources |= dict.fromkeys(("Classify", "BlockStates"), classify.ClassifyConfig(mask=torch.bool))
+    sources |= dict.fromkeys(("Classify", "BlockStates"), classify.ClassifyConfig(mask_dtype=torch.bool))
     sources |= {"Backward": backward.make_config(prefill_call()), "": prefill}
     facts = {config: [] for config in sources.values()}
     for struct in structs.ALL:
