@@ -39,7 +39,10 @@ def make_guard(args: tuple, options: Mapping[str, Any]) -> Guard:
         if [*map(type, values)] != types or [*options] != names or [*compress(values, is_other)] != others:
             return None
         tensors = tensors_of(values)
-        return addresses if are_alike(*tensors) and not gcd(*(addresses := [*map(address, tensors)])) % 16 else None
+        if not are_alike(*tensors):
+            return None
+        addresses = [*map(address, tensors)]
+        return None if gcd(*addresses) % 16 else addresses
 
     return guard
 

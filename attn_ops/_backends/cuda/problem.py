@@ -76,7 +76,8 @@ def address_packer(inputs: tuple[str, ...]) -> Callable[..., bytes]:
 
 def tensor_packer(p: Problem) -> Callable[[Problem, int, int, int], bytes]:
     """The same, from a call of this signature."""
-    pack, present = address_packer(inputs_of(p)), attrgetter(*inputs_of(p))
+    inputs = inputs_of(p)
+    pack, present = address_packer(inputs), attrgetter(*inputs)
     return lambda p, out, lse, scratch: pack(*map(Tensor.data_ptr, present(p)), out, lse, scratch)
 
 
