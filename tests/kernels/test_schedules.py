@@ -34,6 +34,7 @@ TILES, CROWD, HORDE = (
     ragged(45, [0, 1, 1, 4, 5, 150]),
     ragged(600, [0, 1, 1, 1, 2, 9]),
 )
+SKEWED = (*HORDE[:150], 2100, 49, 65, *HORDE[150:300])
 CASES = {
     "thousands of tiles": replace(WIDE, q_lens=TILES, k_lens=plus(TILES, [0, 0, 100])),
     "hundreds of tiles in one sequence": replace(LLAMA, q_lens=(2500, 2100), k_lens=(2500, 2300)),
@@ -74,6 +75,8 @@ CASES = {
     "a lone chunk in fp8": replace(FP8, kv_heads=8, q_lens=(1024,), k_lens=(1100,)),
     "gangs of four": replace(LLAMA, kv_heads=4, q_lens=(1, 200, 17, 5), k_lens=(3000, 2500, 129, 6000)),
     "hundreds of tiny prompts": replace(DEEPSEEK, q_lens=HORDE, k_lens=HORDE),
+    "tiny prompts and a long one": replace(DEEPSEEK, q_lens=SKEWED, k_lens=SKEWED, head_sizes=(128, 128), group=4),
+    "tiny prompts and a long one at head size 64": replace(DEEPSEEK, q_lens=SKEWED, k_lens=SKEWED, head_sizes=(64, 64)),
 }
 
 # Tiles of every height beside one another, split and whole, for each way to read a cache.

@@ -29,7 +29,7 @@ FEATURES |= {*score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
 
 SURVEY_THREADS = 320  # as in csrc/prefill/shared.cuh
 KEYS_WORTH_SPLITTING = 2048
-SHORT_SEQUENCE_KEYS = 32
+SHORT_SEQUENCE_KEYS = 64
 STAGGER_CLOCKS = 600  # a quarter of a block's time
 
 Tiling = struct("Tiling", (Divisor, "pack tile_tokens head_tiles head_sets"))
@@ -123,17 +123,17 @@ def _is_plain_cache(p: Problem) -> bool:
     return _is_in_runs(p) and p.stored_dtype == p.q.dtype
 
 
-def _has_tiny_prompts(p: Problem) -> bool:
-    """Then TMA would bring a whole block for a few keys."""
+def _has_short_prompts(p: Problem) -> bool:
+    """On average. Then most of a long block would be dead keys, which are copied and zeroed."""
     many = p.op == "prefill" and p.packed and p.batch > 256 and not p.batch_invariant
-    return many and p.capacity < SHORT_SEQUENCE_KEYS * p.batch and (p.dim, p.v_dim) in HEAD_SIZES
+    return many and p.capacity <= SHORT_SEQUENCE_KEYS * p.batch and (p.dim, p.v_dim) in HEAD_SIZES
 
 
 def _gathers(p: Problem) -> bool:
     ends_inside_sectors = bool(p.dim % 16 or p.v_dim % 16) and max(p.dim, p.v_dim) <= 128  # which halves TMA's pace
     if p.op == "prefill":  # its keys are copied if they are not rows
         needs_tma = p.batch_invariant or p.attn_mask is not None
-        return _has_tiny_prompts(p) or (ends_inside_sectors and not needs_tma)
+        return ends_inside_sectors and not needs_tma
     widens = p.stored_dtype == p.q.dtype or 64 < p.dim <= 128  # the widener takes two panels
     return ends_inside_sectors or not (_is_in_runs(p) and widens)
 
@@ -148,8 +148,8 @@ def _wastes_tall_tiles(p: Problem) -> bool:
 def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
     """The fastest on an H100. Where the softmax takes longer than the products, a third warpgroup fills the gaps."""
     widest = max(p.dim, p.v_dim)
-    if _has_tiny_prompts(p) and widest > 64:
-        return {"block_keys": 48}
+    if _has_short_prompts(p):
+        return {"block_keys": 48} if widest > 64 else {"block_keys": 64, "warpgroups": 3, "consumer_registers": 160}
     if gather and widest <= 64:
         return {"block_keys": 96, "warpgroups": 3, "consumer_registers": 152}
     if gather and widest <= 128 and p.stored_dtype != p.q.dtype and value_layout(p.v) == "transposed":
@@ -165,7 +165,9 @@ def _tile_shape(p: Problem, gather: bool) -> dict[str, Any]:
         return {"warpgroups": 3, "block_keys": 64, "consumer_registers": 152}
     if p.v_dim <= 128:
         return {"consumer_registers": 224, "early_weights": 24}
-    return {"block_keys": 96, "consumer_registers": 224, "early_weights": 16} if p.v_dim <= 192 else {"block_keys": 64}
+    if p.v_dim > 192 or (p.block_table is not None and p.v_dim % 64):  # a page then takes a copy for each panel
+        return {"block_keys": 64}
+    return {"block_keys": 96, "consumer_registers": 224, "early_weights": 16}
 
 
 def make_config(p: Problem, gpu: Gpu) -> PrefillConfig:
@@ -289,7 +291,7 @@ def plan(p: Problem, gpu: Gpu) -> Plan:
     rows = min(config.tile_rows, p.max_q_len * p.group)
     scratch = combine.cta_scratch(config, gpu.sms, config.tile_rows, rows, combine.partial_row_bytes(p.v_dim))
     # A gang as wide as this never has an idle member. A wider one may pay where a lone KV head's keys overflow L2.
-    widths = [1 if _has_tiny_prompts(p) else gcd(p.kv_heads, 4)]  # a tiny sequence is read by one CTA
+    widths = [gcd(p.kv_heads, 4)]
     widths += [4] * (p.kv_heads % 2 and p.capacity > schedule.keys_in_l2 and p.max_q_len * p.group > config.tile_rows)
     for choice, width in enumerate(widths):
         line = stream_k(sequences_of(p), SURVEY_THREADS, gpu.sms // width, scratch.first_row, scratch.partial_rows)
