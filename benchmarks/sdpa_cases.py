@@ -69,5 +69,10 @@ _FORWARD = [
     model_call("d100", 4, 32, 2 * K, 100, causal=True),
     model_call("float32-d64", 16, 12, K, 64, dtype=torch.float32),
     model_call("float32-d128", 4, 16, 2 * K, 128, dtype=torch.float32, causal=True),
+    model_call("float32-d72", 8, 16, K, 72, dtype=torch.float32),
+    model_call("float32-d160", 8, 8, K, 160, dtype=torch.float32),
+    model_call("float32-d256", 4, 8, 2 * K, 256, dtype=torch.float32, causal=True),
+    model_call("float32-d128-bias", 4, 16, 2 * K, 128, dtype=torch.float32, mask=position_bias),
+    model_call("float32-d256-padded", 8, 8, K, 256, dtype=torch.float32, mask=right_padding),
 ]
 CASES = _FORWARD + [replace(case, name=case.name.replace("/", "-train/"), backward=True) for case in _FORWARD]

@@ -61,6 +61,7 @@ CALLS = {
     "prefill 256": (prefill(256, torch.float16), [90, 120]),
     "prefill float32 256": (prefill(256, torch.float32, **BIASED), [75, 120]),
     "prefill float32 128": (prefill(128, torch.float32, **MASK), [90]),
+    "prefill float32 160": (prefill(160, torch.float32, **MASK), [90]),
     "prefill unaligned 100": (prefill(100), [80]),
     "decode 128": (paged(128, 128, 1), [80, 89, 90, 120]),
     "decode 256 invariant": (paged(256, 256, 1, batch_invariant=True), [89, 90]),

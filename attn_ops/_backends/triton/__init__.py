@@ -2,8 +2,8 @@
 
 The kernels are in `forward`, `backward`, `classify`, `write_cache`, `append` and `merge`, and `runtime` builds and
 starts them. The attention kernels share `configs` and `arguments` (what they are told at compile time and at run time),
-`scheduler` (the division of work), `sequences`, `mask`, `attn_mask`, `walk`, `paged_kv`, `products`, `score_mod`,
-`softmax` and `results`.
+`scheduler` (the division of work), `sequences`, `mask`, `attn_mask`, `walk`, `paged_kv`, `products`, `slices`,
+`score_mod`, `softmax` and `results`.
 """
 
 import torch

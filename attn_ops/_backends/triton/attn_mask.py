@@ -20,6 +20,7 @@ class MaskFormat(NamedTuple):
     dtype: Any = None
     vector: int = 1  # entries along the keys that one load brings
     pipelined: bool = False  # whether each stage of the loop holds a block of entries in shared memory
+    direct: bool = False  # whether each thread loads the entries of its own scores
 
 
 class MaskLayout(NamedTuple):
@@ -77,6 +78,19 @@ def as_bias(entries: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_directly(pointers: tl.tensor, real: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """As `tl.load`, but in the layout of whatever uses the entries.
+
+    Triton gives a load that it does not pipeline a layout of its own. It then moves the scores to that layout and
+    back, through shared memory, and computes the softmax in both.
+    """
+    bits: tl.constexpr = config.mask.dtype.primitive_bitwidth
+    code: tl.constexpr = f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, 0; @p ld.global.u{bits} $0, [$1]; }}"
+    words = tl.inline_asm_elementwise(code, "=r,l,r", [pointers.to(tl.int64), real.to(tl.int32)], tl.uint32, True, 1)
+    return words.to(tl.core.get_int_dtype(bits, False)).to(config.mask.dtype, bitcast=True)
+
+
+@triton.jit
 def apply_mask(
     scores: tl.tensor, pointers: tl.tensor, real: tl.tensor, mixed: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
@@ -84,7 +98,9 @@ def apply_mask(
     if config.mask.pipelined:  # Triton pipelines no load within a branch
         entries = tl.load(pointers, real & mixed, 0)
     if mixed:
-        if not config.mask.pipelined:
+        if config.mask.direct:
+            entries = _load_directly(pointers, real, config)
+        elif not config.mask.pipelined:
             entries = tl.load(pointers, real, 0)
         # A choice, and not only a sum, since the scores of a row that sees no key may be NaN.
         if entries.dtype == tl.uint8:

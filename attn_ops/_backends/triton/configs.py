@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from attn_ops._backends.gpu import Gpu
+from attn_ops._backends.gpu import Gpu, ceil_div
 from attn_ops._backends.triton.alignment import vector_along
 from attn_ops._backends.triton.attn_mask import MaskFormat, mask_format
 from attn_ops._backends.triton.runtime import DTYPES, HOPPER, INTERPRETED, KernelConfig
@@ -21,6 +21,7 @@ from attn_ops._problem import Problem
 from attn_ops._require import FP8_DTYPES
 
 LEAST_COPY = 4  # bytes: the narrowest asynchronous copy
+SLICE = 32  # dimensions: 128 bytes of each row
 PAGE_RUN = 16  # the usual page sizes are multiples of this, and so is every block
 
 
@@ -30,6 +31,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     residents: int  # programs that run at once on one SM
+    slice: int = 0  # how many of a head's dimensions a product takes at a time; 0 for all. See slices.py
 
 
 class Access(NamedTuple):
@@ -53,6 +55,9 @@ class Config(ResultConfig):
     residents: int
     k_width: int  # D is padded to k_width + k_tail, two powers of two
     k_tail: int
+    slice: int
+    k_slices: int  # in a head; 1 if it is not sliced
+    v_slices: int
     k_access: Access
     v_access: Access
     paged: bool
@@ -108,6 +113,22 @@ def _precision(p: Problem, gpu: Gpu) -> str:
     return "bf16x6" if gpu.capability == HOPPER else "ieee"
 
 
+def can_slice(p: Problem, gpu: Gpu) -> bool:
+    """Slices are read as float32, from contiguous rows. Triton 3.6 cannot compile their loops for TF32."""
+    contiguous = p.k.ndim <= 4 and all(each.dims > 1 for each in accesses(p))
+    return gpu.capability == HOPPER and p.stored_dtype == torch.float32 and contiguous and _precision(p, gpu) != "tf32"
+
+
+def _mask_format(p: Problem, gpu: Gpu, tiling: Tiling) -> MaskFormat:
+    """Beside bfloat16 parts, entries that the loop cannot pipeline are loaded directly."""
+    mask = mask_format(p)
+    if p.attn_mask is None or p.attn_mask.itemsize > 4 or _precision(p, gpu) != "bf16x6":
+        return mask
+    if mask.pipelined and not tiling.slice and tiling.stages > 1:
+        return mask
+    return mask._replace(pipelined=False, direct=True)
+
+
 def register_cap(tiling: Tiling) -> int | None:
     """For each thread, so that the tiling's residents fit."""
     registers = (1 << 16) // (tiling.residents * tiling.warps * 32) // 8 * 8
@@ -134,6 +155,9 @@ def make_config(p: Problem, gpu: Gpu, tiling: Tiling, k_width: int, k_tail: int 
         residents=tiling.residents,
         k_width=k_width,
         k_tail=k_tail,
+        slice=tiling.slice,
+        k_slices=ceil_div(p.dim, tiling.slice) if tiling.slice else 1,
+        v_slices=ceil_div(p.v_dim, tiling.slice) if tiling.slice else 1,
         k_access=k_access,
         v_access=v_access,
         paged=p.block_table is not None,
@@ -144,7 +168,7 @@ def make_config(p: Problem, gpu: Gpu, tiling: Tiling, k_width: int, k_tail: int 
         operand=tl.float32 if INTERPRETED and p.q.dtype == torch.bfloat16 else DTYPES[p.q.dtype],  # NumPy has no bf16
         precision=_precision(p, gpu),
         mods=score_flags(p),
-        mask=mask_format(p),
+        mask=_mask_format(p, gpu, tiling),
         draft=p.draft_mask is not None,
         key_ranges=p.key_ranges is not None,
         dropout=p.dropout_p > 0,

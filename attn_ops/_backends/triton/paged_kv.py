@@ -10,6 +10,7 @@ import triton.language as tl
 from attn_ops._backends.triton.arguments import Addresses, CacheStrides, Call
 from attn_ops._backends.triton.runtime import pointer
 from attn_ops._backends.triton.sequences import Sequence, divide
+from attn_ops._backends.triton.slices import Operand, Unread
 
 
 @triton.jit
@@ -96,8 +97,8 @@ def load_block(
     end: tl.tensor,
     access: tl.constexpr,
     config: tl.constexpr,
-) -> tl.tensor:
-    """The keys (or values) from `start`, `[block, dims]`, with zeros outside [first, end)."""
+) -> Operand:
+    """The keys (or values) from `start`, `[block, dims]`, with zeros outside [first, end) and the `dim_bound`."""
     vector: tl.constexpr = access.dims * access.tokens
     size: tl.constexpr = config.stored.primitive_bitwidth // 8
     keys = start + tl.arange(0, config.block)
@@ -115,7 +116,9 @@ def load_block(
         pointers += byte_offsets(tokens, strides.token // vector * vector, size, config)[:, None]
         pointers = pointers.to(tl.pointer_type(config.stored)) + (tl.arange(0, offsets.shape[1]) % access.dims)[None, :]
 
-    if access.tokens > 1:  # a load brings several keys at once, and some may be dead
+    if config.slice:
+        block = Unread(pointers, ((keys >= first) & (keys < end))[:, None], real_dims, 1)  # type: Operand
+    elif access.tokens > 1:  # a load brings several keys at once, and some may be dead
         leading = keys // access.tokens * access.tokens
         touched = (leading // access.tokens >= first // access.tokens) & (leading < end)
         block = tl.load(pointers, touched[:, None] & real_dims[None, :], 0)
@@ -126,4 +129,4 @@ def load_block(
         block = tl.load(pointers, (keys - first).to(tl.uint32)[:, None] < live[None, :], 0)
     if config.fp8 != "":
         block = _decode_fp8(block, config)
-    return block.to(config.operand)
+    return block if config.slice else block.to(config.operand)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from attn_ops._backends.triton.arguments import Addresses, Call, RowStrides
 from attn_ops._backends.triton.runtime import pointer
+from attn_ops._backends.triton.slices import Operand, Unread
 from attn_ops._backends.triton.softmax import Partial, normalise
 
 
@@ -25,6 +26,16 @@ def row_pointers(
     rows += sequence.to(tl.int64) * (strides.sequence // vector * vector)
     offsets = dims if vector > 1 else dims.to(tl.int64) * strides.dim
     return pointer(address, config.dtype, vector) + rows[:, None] + offsets[None, :]
+
+
+@triton.jit
+def row_operand(pointers: tl.tensor, strides: RowStrides, real_dims: tl.tensor, config: tl.constexpr) -> Operand:
+    """From `row_pointers` and a `dim_bound`."""
+    if config.slice:
+        rows = Unread(pointers, tl.full((1, 1), 1, tl.int1), real_dims, 1 if config.row_vector > 1 else strides.dim)
+    else:
+        rows = tl.load(pointers, real_dims[None, :], 0).to(config.operand)
+    return rows
 
 
 @triton.jit

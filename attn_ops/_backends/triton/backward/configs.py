@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from attn_ops._backends.gpu import Gpu
-from attn_ops._backends.triton.configs import Config, Tiling, before_ampere, make_config, padded
+from attn_ops._backends.triton.configs import SLICE, Config, Tiling, before_ampere, can_slice, make_config, padded
 from attn_ops._backends.triton.runtime import HOPPER
 from attn_ops._backends.triton.score_mod import score_flags
 from attn_ops._problem import Problem
@@ -36,7 +36,7 @@ def _is_plain(p: Problem) -> bool:
 def _small_tiling(p: Problem, gpu: Gpu) -> Tiling | None:
     """For both kernels, where Hopper's warpgroup products are not to be had. These fit 99 KB of shared memory."""
     if p.q.dtype == torch.float32 and gpu.capability == HOPPER:
-        return None if _widest(p) <= 128 else Tiling(16, 16, 8, 1, 1)
+        return None if _widest(p) <= 128 or can_slice(p, gpu) else Tiling(16, 16, 8, 1, 1)
     if p.q.dtype == torch.float32 or before_ampere(gpu):
         size = 32 if _widest(p) <= 64 else 16
         return Tiling(size, size, 8, 1, 1)
@@ -45,7 +45,9 @@ def _small_tiling(p: Problem, gpu: Gpu) -> Tiling | None:
     return None
 
 
-def _query_tiling(p: Problem) -> Tiling:
+def _query_tiling(p: Problem, gpu: Gpu) -> Tiling:
+    if _widest(p) > 64 and can_slice(p, gpu):
+        return Tiling(128, 64, 8, 3, 1, SLICE)
     if p.q.dtype == torch.float32:
         return Tiling(128, 64, 8, 2, 1) if _widest(p) == 64 else Tiling(64, 64, 4, 1, 1)
     if _widest(p) == 256:
@@ -55,7 +57,9 @@ def _query_tiling(p: Problem) -> Tiling:
     return Tiling(64, 64, 4, 3, 3) if _widest(p) == 64 else Tiling(128, 64, 8, 3, 1)
 
 
-def _key_tiling(p: Problem, for_k: bool, for_v: bool) -> Tiling:
+def _key_tiling(p: Problem, gpu: Gpu, for_k: bool) -> Tiling:
+    if _widest(p) > 64 and can_slice(p, gpu):  # v's gradient alone has one operand fewer, so whole heads fit longer
+        return Tiling(64, 128, 8, 3, 1, SLICE) if for_k or _widest(p) > 128 else Tiling(64, 128, 8, 1, 1)
     if p.q.dtype == torch.float32:
         if _widest(p) == 64:
             return Tiling(64, 128, 8, 2, 1) if _is_plain(p) else Tiling(32, 64, 4, 2, 2)
@@ -78,17 +82,19 @@ def _tiled(p: Problem, gpu: Gpu, tiling: Tiling) -> Config:
 
 
 def query_config(p: Problem, gpu: Gpu, for_q: bool = True) -> QueryConfig:
-    return QueryConfig(**vars(_tiled(p, gpu, _small_tiling(p, gpu) or _query_tiling(p))), for_q=for_q)
+    return QueryConfig(**vars(_tiled(p, gpu, _small_tiling(p, gpu) or _query_tiling(p, gpu))), for_q=for_q)
 
 
 def mask_config(p: Problem, gpu: Gpu) -> Config:
-    """Each term has its own rows and keys, and may be skipped, so nothing is pipelined."""
+    """Each term has its own rows and keys, and may be skipped, so only its slices are pipelined."""
+    if can_slice(p, gpu):
+        return _tiled(p, gpu, Tiling(64, 64, 4, 3, 2, SLICE))
     tiling = _small_tiling(p, gpu) or Tiling(32 if p.q.dtype == torch.float32 else 64, 64, 4, 1, 1)
     return _tiled(p, gpu, tiling._replace(stages=1))
 
 
 def key_configs(p: Problem, gpu: Gpu) -> list[KeyConfig]:
     return [
-        KeyConfig(**vars(_tiled(p, gpu, _small_tiling(p, gpu) or _key_tiling(p, k, v))), for_k=k, for_v=v)
+        KeyConfig(**vars(_tiled(p, gpu, _small_tiling(p, gpu) or _key_tiling(p, gpu, k))), for_k=k, for_v=v)
         for k, v in _key_passes(p, gpu)
     ]

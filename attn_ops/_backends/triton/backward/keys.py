@@ -13,10 +13,10 @@ from attn_ops._backends.triton.backward.rows import row_words, seen_bounds, stat
 from attn_ops._backends.triton.backward.tiles import read_block, recompute_tile, score_gradients
 from attn_ops._backends.triton.classify import CELL
 from attn_ops._backends.triton.mask import seen_span
-from attn_ops._backends.triton.products import product
 from attn_ops._backends.triton.runtime import kernel, pdl_wait
 from attn_ops._backends.triton.scheduler import Schedule, find_tile, grid_position
 from attn_ops._backends.triton.sequences import Sequence, divide, read_offset, read_sequence
+from attn_ops._backends.triton.slices import add_product, inner_products, joined, zero_sums
 from attn_ops._backends.triton.softmax import weight_gain
 from attn_ops._backends.triton.walk import STRETCH, Walk, plan_walk, read_states, stretches, take_step
 
@@ -86,8 +86,8 @@ def _differentiate_block(
     block = read_block(at, call, sequence, kv_head, start, first, end, config)
     # Only the weights are lifted. The scores' gradients have no bound, and grow with the loss scale in any case.
     lift: tl.constexpr = 2.0 ** weight_gain(config.operand)
-    grad_k = tl.full((config.block, config.k_width), 0, tl.float32)
-    grad_v = tl.full((config.block, config.v_width), 0, tl.float32)
+    grad_k = zero_sums(config.block, config.k_width, config.k_slices, config)
+    grad_v = zero_sums(config.block, config.v_width, config.v_slices, config)
     for stretch in range(stretches(iterations, config)):
         if config.mods.attn_mask:
             steps = (tl.arange(0, STRETCH) + stretch * STRETCH)[None, :]
@@ -99,7 +99,7 @@ def _differentiate_block(
             # If the loop could be skipped, ptxas would serialise its products. A spare iteration changes no live key.
             walk = Walk(first_iteration, tl.maximum(iterations, 1), iterations, iterations)
         unvisited = walk.seen
-        for step in range(walk.first, walk.first + walk.count):
+        for step in tl.range(walk.first, walk.first + walk.count, disable_licm=config.slice > 0):
             iteration, mixed = step, False
             if config.mods.attn_mask:
                 iteration, mixed, unvisited = take_step(walk, unvisited)
@@ -109,13 +109,14 @@ def _differentiate_block(
             tile = recompute_tile(at, grad, call, layout, sequence, block, head, token, end_token, mixed, config)
             used = tl.where(tile.keep, tile.weights, 0.0) if config.dropout else tile.weights
             if config.for_k:
-                grad_weights = product(block.v, tile.grad_out, None, config, transposed=True)
+                grad_weights = inner_products(block.v, tile.grad_out, config)
             if config.for_v:
-                grad_v = product(used * lift, tile.grad_out, grad_v, config)
+                grad_v = add_product(grad_v, used * lift, tile.grad_out, config)
             if config.for_k:
                 grad_scores = score_gradients(call, tile, grad_weights, config) * tile.derivative
-                grad_k = product(grad_scores, tile.q, grad_k, config)
+                grad_k = add_product(grad_k, grad_scores, tile.q, config)
 
+    grad_k, grad_v = joined(grad_k, config.k_width), joined(grad_v, config.v_width)
     keys = block.keys
     live, real = ((keys >= first) & (keys < end))[:, None], keys < sequence.k_len
     first_key = tl.where(at.cu_seqlens_k != 0, sequence.k_start, sequence.number.to(tl.int64) * call.capacity)

@@ -21,9 +21,9 @@ from attn_ops._backends.triton.backward.launches import new_statistics, query_la
 from attn_ops._backends.triton.backward.tiles import read_block, recompute_tile, score_gradients
 from attn_ops._backends.triton.classify import CELL, prepare_classify
 from attn_ops._backends.triton.mask import seen_span
-from attn_ops._backends.triton.products import product
 from attn_ops._backends.triton.runtime import Long, address, device_gpu, kernel, load, pdl_wait, pointer, with_overrides
 from attn_ops._backends.triton.sequences import read_sequence
+from attn_ops._backends.triton.slices import inner_products
 from attn_ops._backends.triton.walk import read_states
 from attn_ops._calls.backward import Results
 from attn_ops._problem import Problem
@@ -80,7 +80,7 @@ def differentiate_mask(
             block = read_block(at, call, sequence, kv_head, start, first, end, config)
             any_mixed = tl.max(mixed.to(tl.int32)) > 0
             tile = recompute_tile(at, grad, call, layout, sequence, block, head, token, end_token, any_mixed, config)
-            grad_weights = product(block.v, tile.grad_out, None, config, transposed=True)
+            grad_weights = inner_products(block.v, tile.grad_out, config)
             live = ((block.keys >= first) & (block.keys < end))[:, None]
             total += tl.where(live, score_gradients(call, tile, grad_weights, config), 0.0)
 

@@ -15,12 +15,22 @@ from attn_ops._backends.triton.backward.rows import distances, seen_bounds, stat
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
 from attn_ops._backends.triton.mask import Tile, block_span, hides_any, mask_block, read_tile, sees
 from attn_ops._backends.triton.paged_kv import head_offsets, load_block
-from attn_ops._backends.triton.products import product
-from attn_ops._backends.triton.results import lse_index, read_sinks, row_pointers
+from attn_ops._backends.triton.results import lse_index, read_sinks, row_operand, row_pointers
 from attn_ops._backends.triton.runtime import LOG2_E, kernel, pdl_wait, pointer
 from attn_ops._backends.triton.scheduler import Schedule, find_tile, grid_position
 from attn_ops._backends.triton.score_mod import HeadTerms, modify, read_head_terms, score_factor
 from attn_ops._backends.triton.sequences import Sequence, read_sequence
+from attn_ops._backends.triton.slices import (
+    Operand,
+    add_product,
+    dim_bound,
+    inner_products,
+    joined,
+    operand_dims,
+    rescaled,
+    row_products,
+    zero_sums,
+)
 from attn_ops._backends.triton.softmax import Partial, normalise, online_softmax, recompute_weights
 from attn_ops._backends.triton.walk import stretches, take_step, walk_blocks
 
@@ -30,8 +40,8 @@ FEW_KEYS = tl.constexpr(128)
 class Rows(NamedTuple):
     """A tile's side of every block."""
 
-    q: tl.tensor
-    grad_out: tl.tensor
+    q: Operand
+    grad_out: Operand
     lse2: tl.tensor
     heads: HeadTerms
     hashes: tl.tensor
@@ -61,14 +71,17 @@ def _sum_over_keys(
     number, first, end = sequence.number, tile.first, tile.end
     first_block, blocks = block_span(first, end, config)
     access: tl.constexpr = config.k_access
-    sums = tl.full((config.tile, 1 if goal == "delta" else config.k_width), 0, tl.float32)
+    width: tl.constexpr = 1 if goal == "delta" else config.k_width
+    sums = zero_sums(config.tile, width, config.k_slices, config)
     row_max, row_sum = tl.full((config.tile,), float("-inf"), tl.float32), tl.full((config.tile,), 0, tl.float32)
     for stretch in range(stretches(blocks, config)):
         walk = walk_blocks(at, call, sequence, kv_head, tile.first_row, first_block, blocks, stretch, config)
         count, unvisited = walk.count, walk.seen
         if goal == "delta" and not config.mods.attn_mask:  # ptxas would serialise a loop that could be skipped
             count = tl.maximum(count, 1)
-        for step in tl.range(walk.first, walk.first + count, num_stages=1 if goal == "delta" else None):
+        for step in tl.range(
+            walk.first, walk.first + count, num_stages=1 if goal == "delta" else None, disable_licm=config.slice > 0
+        ):
             block = step
             if config.mods.attn_mask:
                 block, mixed, unvisited = take_step(walk, unvisited)
@@ -76,8 +89,8 @@ def _sum_over_keys(
             keys = start + tl.arange(0, config.block)
             k = load_block(at.k, rows.k_head, rows.real_k, call.k, call, number, start, first, end, access, config)
             v = load_block(at.v, rows.v_head, rows.real_v, call.v, call, number, start, first, end, access, config)
-            products = product(rows.q, k, None, config, transposed=True)
-            grad_weights = product(rows.grad_out, v, None, config, transposed=True)
+            products = inner_products(rows.q, k, config)
+            grad_weights = inner_products(rows.grad_out, v, config)
             distance = distances(sequence, tile.token[:, None], keys[None, :])
             scores, derivative = modify(products, call.scale, distance, rows.heads, call.mods, config)
             if config.mods.attn_mask:
@@ -85,7 +98,7 @@ def _sum_over_keys(
                 if hides_any(tile, start, config):
                     scores = tl.where(sees(tile, start, config), scores, float("-inf"))
                 weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum, LOG2_E, 0.0)
-                sums *= rescale[:, None]
+                sums = rescaled(sums, rescale)
             else:
                 weights = recompute_weights(scores, score_factor(call.scale, call.mods, config), rows.lse2[:, None])
                 if hides_any(tile, start, config):
@@ -94,10 +107,11 @@ def _sum_over_keys(
                 keep = kept(call, rows.hashes, absorb(rows.column_state, keys))
                 grad_weights = tl.where(keep, grad_weights * call.dropout_gain, 0.0)
             if goal == "delta":
-                sums += tl.sum(weights * grad_weights, 1, keep_dims=True)
+                sums = (sums[0] + tl.sum(weights * grad_weights, 1, keep_dims=True),)
             else:
                 grad_scores = weights * (grad_weights - delta[:, None]) * derivative
-                sums = product(grad_scores, k, sums, config)
+                sums = add_product(sums, grad_scores, k, config)
+    sums = joined(sums, width)
     if config.mods.attn_mask:
         partial = Partial(sums, row_max, row_sum, tl.zeros_like(row_sum))
         sums, row_max, with_sink = normalise(partial, read_sinks(at, call, tile.head, config))
@@ -120,16 +134,22 @@ def _differentiate_tile(
     number, token = sequence.number, sequence.q_start + tile.token
     real = first_row + tl.arange(0, config.tile) < sequence.q_len * call.group_size
     sighted = tile.row_first < tile.row_end  # other rows may hold anything
-    k_dims, v_dims = tl.arange(0, config.k_width), tl.arange(0, config.v_width)
+    k_dims, v_dims = operand_dims(config.k_width, config), operand_dims(config.v_width, config)
     access: tl.constexpr = config.k_access
-    real_k, real_v = k_dims < call.dim // access.dims * access.dims, v_dims < call.v_dim // access.dims * access.dims
+    real_k = dim_bound(k_dims, call.dim // access.dims * access.dims, config)
+    real_v = dim_bound(v_dims, call.v_dim // access.dims * access.dims, config)
 
-    q = tl.load(row_pointers(at.q, call.q, number, token, tile.head, k_dims, config), real_k[None, :], 0)
-    grad_out = tl.load(row_pointers(grad.out, call.out, number, token, tile.head, v_dims, config), real_v[None, :], 0)
-    out = tl.load(row_pointers(at.out, call.out, number, token, tile.head, v_dims, config), real_v[None, :], 0)
+    # These two must stay in shared memory. Coaxed into registers, they are overwritten in the loop by ptxas 12.8.
+    q = row_operand(row_pointers(at.q, call.q, number, token, tile.head, k_dims, config), call.q, real_k, config)
+    grad_out = row_operand(
+        row_pointers(grad.out, call.out, number, token, tile.head, v_dims, config), call.out, real_v, config
+    )
+    out = row_operand(
+        row_pointers(at.out, call.out, number, token, tile.head, v_dims, config), call.out, real_v, config
+    )
     index = lse_index(at, call, number, token, tile.head)
     lse2 = tl.load(pointer(at.lse, tl.float32) + index) * LOG2_E
-    delta = tl.sum(grad_out.to(tl.float32) * out.to(tl.float32), 1)
+    delta = row_products(grad_out, out, config)
 
     k_head = head_offsets(call.k, sequence, kv_head, k_dims, access, config)
     v_head = head_offsets(call.v, sequence, kv_head, v_dims, access, config)
@@ -138,8 +158,6 @@ def _differentiate_tile(
     if config.dropout:
         row_state, column_state = read_seed(at, number)
         hashes = absorb(absorb(row_state, tile.head), tile.token)
-    # These two must stay in shared memory. Coaxed into registers, they are overwritten in the loop by ptxas 12.8.
-    q, grad_out = q.to(config.operand), grad_out.to(config.operand)
     rows = Rows(q, grad_out, lse2, heads, hashes, column_state, k_head, v_head, real_k, real_v)
 
     # Among few keys one often has most of the weight. Its gradient and delta then cancel, and what is left is the

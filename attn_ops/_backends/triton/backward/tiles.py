@@ -15,10 +15,10 @@ from attn_ops._backends.triton.backward.rows import distances, seen_bounds, stat
 from attn_ops._backends.triton.dropout import absorb, kept, read_seed
 from attn_ops._backends.triton.mask import zero_unseen
 from attn_ops._backends.triton.paged_kv import byte_offsets, head_offsets, load_block
-from attn_ops._backends.triton.products import product
 from attn_ops._backends.triton.runtime import pointer
 from attn_ops._backends.triton.score_mod import modify, read_head_terms, score_factor
 from attn_ops._backends.triton.sequences import Sequence
+from attn_ops._backends.triton.slices import Operand, Unread, dim_bound, inner_products, operand_dims
 from attn_ops._backends.triton.softmax import recompute_weights
 
 
@@ -28,8 +28,8 @@ class Block(NamedTuple):
     keys: tl.tensor
     first: tl.tensor  # those outside [first, end) are zeros here, and their results may be anything
     end: tl.tensor
-    k: tl.tensor
-    v: tl.tensor
+    k: Operand
+    v: Operand
     real_k: tl.tensor
     real_v: tl.tensor
     hashes: tl.tensor
@@ -37,8 +37,8 @@ class Block(NamedTuple):
 
 
 class Recomputed(NamedTuple):
-    q: tl.tensor
-    grad_out: tl.tensor
+    q: Operand
+    grad_out: Operand
     delta: tl.tensor
     weights: tl.tensor  # before dropout
     keep: tl.tensor
@@ -57,9 +57,10 @@ def read_block(
     config: tl.constexpr,
 ) -> Block:
     number, keys = sequence.number, start + tl.arange(0, config.block)
-    k_dims, v_dims = tl.arange(0, config.k_width), tl.arange(0, config.v_width)
+    k_dims, v_dims = operand_dims(config.k_width, config), operand_dims(config.v_width, config)
     access: tl.constexpr = config.k_access
-    real_k, real_v = k_dims < call.dim // access.dims * access.dims, v_dims < call.v_dim // access.dims * access.dims
+    real_k = dim_bound(k_dims, call.dim // access.dims * access.dims, config)
+    real_v = dim_bound(v_dims, call.v_dim // access.dims * access.dims, config)
     k_head = head_offsets(call.k, sequence, kv_head, k_dims, access, config)
     k = load_block(at.k, k_head, real_k, call.k, call, number, start, first, end, access, config)
     v_head = head_offsets(call.v, sequence, kv_head, v_dims, access, config)
@@ -81,15 +82,20 @@ def _load_rows(
     end: tl.tensor,
     real_dims: tl.tensor,
     config: tl.constexpr,
-) -> tl.tensor:
+) -> Operand:
     """Of q or grad_out, `[tile, dims]`, with zeros from token `end` on."""
     vector: tl.constexpr = config.row_vector
     size: tl.constexpr = config.dtype.primitive_bitwidth // 8
     first = sequence.number.to(tl.int64) * strides.sequence + sequence.q_start.to(tl.int64) * strides.token
     rows = pointer(address + (first + head.to(tl.int64) * strides.head) * size, tl.uint8, vector * size)
     rows += byte_offsets(tokens, strides.token // vector * vector, size, config)
-    pointers = rows.to(tl.pointer_type(config.dtype))[:, None] + tl.arange(0, real_dims.shape[0])[None, :]
-    return tl.load(pointers, tokens[:, None] < tl.where(real_dims, end, 0)[None, :], 0).to(config.operand)
+    starts = rows.to(tl.pointer_type(config.dtype))[:, None]
+    if config.slice:
+        loaded = Unread(starts, tokens[:, None] < end, real_dims, 1)
+    else:
+        pointers = starts + tl.arange(0, real_dims.shape[0])[None, :]
+        loaded = tl.load(pointers, tokens[:, None] < tl.where(real_dims, end, 0)[None, :], 0).to(config.operand)
+    return loaded
 
 
 @triton.jit
@@ -133,7 +139,7 @@ def recompute_tile(
     grad_out = _load_rows(grad.out, call.out, sequence, head, loaded, end_token, block.real_v, config)
     lse2, delta = _load_pairs(pairs, loaded < end_token, config)
 
-    products = product(block.k, q, None, config, transposed=True)
+    products = inner_products(block.k, q, config)
     heads = read_head_terms(at.mods, call.mods, sequence.number, head, config)
     distance = distances(sequence, tokens[None, :], keys)
     scores, derivative = modify(products, call.scale, distance, heads, call.mods, config)

@@ -9,7 +9,7 @@ from attn_ops._backends.triton.forward.combine import store_header, store_partia
 from attn_ops._backends.triton.mask import Tile, block_span, hides_any, mask_block, sees
 from attn_ops._backends.triton.paged_kv import head_offsets, load_block, read_pages, read_scale
 from attn_ops._backends.triton.products import product
-from attn_ops._backends.triton.results import row_pointers, store_result
+from attn_ops._backends.triton.results import row_operand, row_pointers, store_result
 from attn_ops._backends.triton.runtime import LOG2_E
 from attn_ops._backends.triton.scheduler import (
     Schedule,
@@ -17,6 +17,16 @@ from attn_ops._backends.triton.scheduler import (
 )
 from attn_ops._backends.triton.score_mod import anchor_rows, modify, read_head_terms, score_factor
 from attn_ops._backends.triton.sequences import Sequence
+from attn_ops._backends.triton.slices import (
+    Operand,
+    add_product,
+    dim_bound,
+    inner_products,
+    joined,
+    operand_dims,
+    rescaled,
+    zero_sums,
+)
 from attn_ops._backends.triton.softmax import Partial, online_softmax, weight_gain
 from attn_ops._backends.triton.walk import stretches, take_step, walk_blocks
 
@@ -24,10 +34,11 @@ from attn_ops._backends.triton.walk import stretches, take_step, walk_blocks
 @triton.jit
 def _load_queries(
     at: Addresses, call: Call, sequence: Sequence, tile: Tile, dims: tl.tensor, config: tl.constexpr
-) -> tl.tensor:
+) -> Operand:
     pointers = row_pointers(at.q, call.q, sequence.number, sequence.q_start + tile.token, tile.head, dims, config)
-    q = tl.load(pointers, (dims < call.dim // config.row_vector * config.row_vector)[None, :], 0)
-    return q.to(config.operand)
+    return row_operand(
+        pointers, call.q, dim_bound(dims, call.dim // config.row_vector * config.row_vector, config), config
+    )
 
 
 @triton.jit
@@ -58,7 +69,7 @@ def _accumulate(
     # Rounded up, for a padded copy.
     k_dim = (call.dim + (k_access.dims - 1)) // k_access.dims * k_access.dims
     v_dim = (call.v_dim + (v_access.dims - 1)) // v_access.dims * v_access.dims
-    k_dims, v_dims = tl.arange(0, config.k_width), tl.arange(0, config.v_width)
+    k_dims, v_dims = operand_dims(config.k_width, config), operand_dims(config.v_width, config)
     q = _load_queries(at, call, sequence, tile, k_dims, config)
     k_head = head_offsets(call.k, sequence, kv_head, k_dims, k_access, config)
     v_head = head_offsets(call.v, sequence, kv_head, v_dims, v_access, config)
@@ -74,17 +85,23 @@ def _accumulate(
     unit2 = unit * LOG2_E
     row_max = tl.full((config.tile,), float("-inf"), tl.float32)
     row_sum = tl.full((config.tile,), 0, tl.float32)
-    out = tl.full((config.tile, config.v_width), 0, tl.float32)
+    out = zero_sums(config.tile, config.v_width, config.v_slices, config)
     for stretch in range(stretches(blocks, config)):
         walk = walk_blocks(at, call, sequence, kv_head, tile.first_row, first_block, blocks, stretch, config)
         unvisited = walk.seen
-        for step in range(walk.first * config.block, (walk.first + walk.count) * config.block, config.block):
+        for step in tl.range(
+            walk.first * config.block,
+            (walk.first + walk.count) * config.block,
+            config.block,
+            disable_licm=config.slice > 0,
+        ):
             start = step
             if config.mods.attn_mask:
                 block, mixed, unvisited = take_step(walk, unvisited)
                 start = block * config.block
-            k = load_block(at.k, k_head, k_dims < k_dim, call.k, call, pages, start, first, end, k_access, config)
-            products = product(q, k, None, config, transposed=True)
+            real_k = dim_bound(k_dims, k_dim, config)
+            k = load_block(at.k, k_head, real_k, call.k, call, pages, start, first, end, k_access, config)
+            products = inner_products(q, k, config)
             if config.k_tail > 0:
                 tail = load_block(
                     at.k, k_tail, tail_dims < k_dim, call.k, call, pages, start, first, end, k_access, config
@@ -103,12 +120,13 @@ def _accumulate(
                 column_hashes = absorb(column_state, start + tl.arange(0, config.block))
                 weights = tl.where(kept(call, row_hashes, column_hashes), weights, 0.0)
 
-            v = load_block(at.v, v_head, v_dims < v_dim, call.v, call, pages, start, first, end, v_access, config)
-            out = product(weights, v, out * rescale[:, None], config)
+            real_v = dim_bound(v_dims, v_dim, config)
+            v = load_block(at.v, v_head, real_v, call.v, call, pages, start, first, end, v_access, config)
+            out = add_product(rescaled(out, rescale), weights, v, config)
             # Read an iteration ahead: a table read in the same one would take half of the pipeline's stages.
             pages = read_pages(at, call, sequence, start + config.block, config)
 
-    out, row_sum = out * 0.5**gain, row_sum * 0.5**gain
+    out, row_sum = joined(out, config.v_width) * 0.5**gain, row_sum * 0.5**gain
     if config.fp8 != "":
         out *= read_scale(at.v_scale, call.v_scale_head, kv_head)
     if config.dropout:

@@ -3,7 +3,17 @@
 import torch
 
 from attn_ops._backends.gpu import Gpu
-from attn_ops._backends.triton.configs import Access, Config, Tiling, accesses, before_ampere, make_config, padded
+from attn_ops._backends.triton.configs import (
+    SLICE,
+    Access,
+    Config,
+    Tiling,
+    accesses,
+    before_ampere,
+    can_slice,
+    make_config,
+    padded,
+)
 from attn_ops._backends.triton.runtime import HOPPER
 from attn_ops._backends.triton.score_mod import score_flags
 from attn_ops._problem import Problem
@@ -24,6 +34,8 @@ def _tiling(p: Problem, gpu: Gpu, tile: int) -> Tiling:
     if p.q.dtype == torch.float32 and hopper and k_access != Access():
         if tile == SMALL_TILE:
             return Tiling(tile, 32, 4, 2, 2 if widest <= 128 else 1)
+        if widest > 128 and can_slice(p, gpu):
+            return Tiling(tile, 64, tile // 16, 3, LARGE_TILE // tile, SLICE)
         if widest > 128:
             return Tiling(64, 32, 4, 2, 1)
         return Tiling(64, 64, 4, 2, 2) if widest <= 64 else Tiling(tile, 64, tile // 16, 2, 1)
@@ -54,4 +66,5 @@ def _tiling(p: Problem, gpu: Gpu, tile: int) -> Tiling:
 
 
 def forward_config(p: Problem, gpu: Gpu, tile: int) -> Config:
-    return make_config(p, gpu, _tiling(p, gpu, tile), *_key_widths(p.dim))
+    tiling = _tiling(p, gpu, tile)
+    return make_config(p, gpu, tiling, *((padded(p.dim, 64), 0) if tiling.slice else _key_widths(p.dim)))
