@@ -10,15 +10,13 @@ struct OutputWarps {
   MlaShared& shared;
   const int warp;
 
-  Output o = {};
-  bool is_zero = true;
-
   INLINE void wait_until_scored(u32 use) { shared.scored[use % STAGES].wait(use / STAGES); }
 
-  INLINE void add_block(u32 use, Producer& producer) {
+  INLINE void add_block(Output& o, bool is_zero, u32 use, Producer& producer) {
+    u32 thread = thread_now();
     wait_until_scored(use);
     float rescale[2];
-    UNROLL for (int r = 0; r < 2; ++r) rescale[r] = shared.rescales[use % STAGES][index_of_row(r)].value();
+    UNROLL for (int r = 0; r < 2; ++r) rescale[r] = shared.rescales[use % STAGES][index_of_row(r, thread)].value();
     if (!is_zero && __any_sync(ALL_LANES, rescale[0] != 1 | rescale[1] != 1)) {
       UNROLL for (int i = 0; i < HALF_COLUMNS / 2; ++i) o[i] *= rescale[row_of(i)];
     }
@@ -37,27 +35,31 @@ struct OutputWarps {
     named_sync(OUTPUT_WARPS_MEET, 32 * OUTPUT_WARPS);
   }
 
-  // One loop for all uses, and for the four steps that fill the pipeline, as code is slow the first time that it runs.
   INLINE void run() {
     Producer producer{params, shared, warp};
+    producer.load_guess();
+    shared.wait_for_tile(0);
+    if (!uniform(shared.first_use)) {
+      UNROLL for (u32 use = 0; use < GUESSED_USES; ++use) producer.lookups.next(params, shared, warp);
+    }
+
     u32 tile_number = 0;
-    int blocks_left = 0;
-    NO_UNROLL for (int use = -4;; ++use) {
-      producer.load(use + 2);
-      if (FP8 && !blocks_left) producer.announce(use + 1);
-      if (!FP8 || !blocks_left) producer.look_ahead();
-      if (use < 0) continue;
-      if (!blocks_left) {
-        blocks_left = uniform(shared.wait_for_tile(tile_number).blocks);
-        if (!blocks_left) return;
-        wait_until_scored(use);  // the queries have left their stage
-        continue;
+    NO_UNROLL for (int use = -2;; ++use) {  // over the uses that are no tile's keys, and two steps to look ahead
+      int blocks = 0;
+      if (use >= uniform(shared.first_use) && !(blocks = uniform(shared.wait_for_tile(tile_number).blocks))) return;
+      if (use >= 0) producer.load(use + 2);
+      if (FP8) producer.announce(use + 1);
+      producer.look_ahead();
+      if (use >= 0) wait_until_scored(use);  // the queries, or a wrong guess, have left their stage
+      if (!blocks) continue;
+
+      Output o = {};
+      NO_UNROLL for (int block = 0; block < blocks; ++block) {
+        producer.load(++use + 2);
+        if (!FP8) producer.look_ahead();
+        add_block(o, !block, use, producer);
       }
-      add_block(use, producer);
-      is_zero = !--blocks_left;
-      if (blocks_left) continue;
       TileStore{params, shared.tile(tile_number++), warp}.run(o, shared.endings(), producer.octet(use));
-      UNROLL for (float& x : o) x = 0;
     }
   }
 };

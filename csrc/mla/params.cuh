@@ -15,20 +15,23 @@ struct MlaCosts {
   int alignment;  // how much longer a range may be, if no tile is then split
   int slack;      // and how much longer a fixed part may be, if tiles are split anyway
   int unsplit;    // the longest sequence that one fixed part takes whole
-  int min_range;
 };
 
 struct MlaSchedule {
-  StreamK stream_k;     // a range to a gang
-  Divisor pack;         // heads in one tile
-  Divisor tile_tokens;  // TILE_ROWS / pack
-  Divisor head_tiles;   // tiles across the heads
-  Divisor gang;         // CTAs that take adjacent tiles over the same stretch of the line, and so share keys in L2
-  Divisor batch;
+  StreamK stream_k;      // a range to a gang
+  Divisor pack;          // heads in one tile
+  Divisor tile_tokens;   // TILE_ROWS / pack
+  Divisor head_tiles;    // tiles across the heads
+  Divisor gang;          // CTAs that take adjacent tiles over the same stretch of the line, and so share keys in L2
   Divisor units, parts;  // with fixed parts, of each sequence and of each unit
   int may_fix;           // whether there are enough gangs for that
+  int must_fix;          // whether it is best at any lengths
   MlaCosts costs;
-  int early_runs, run_keys;  // that each of a few warps prefetches as the call starts, and the keys in each
-  int page_octets;           // the page stride in runs of 8 keys, if TMA
-  int read_once;             // keys leave L2 first, as only this gang wants them, and at once
+  int likely_q_len;  // of every sequence; 0 to guess no queries
+  int eager_parts;   // a unit's later parts are often empty, so they wait for the length before they load queries
+  int page_octets;   // the page stride in runs of 8 keys, if TMA
+  // What is read once leaves L2 first. Results, tables and the kernel's own code then stay there.
+  int keys_once;     // only this gang wants them, and at once
+  int queries_once;  // no CTA wants them much later than another
+  int guess_once;    // it is seldom wrong, or else soon wanted
 };

@@ -9,10 +9,10 @@
 constexpr int EMPTY_COST = BLOCK_KEYS / 4;  // of passing over a sequence with no queries
 
 // Query rows, and the blocks of keys that one CTA runs them over.
-struct MlaTile {
-  int blocks;  // 0 when there are no more tiles
-  int first_key;
-  Range clear;  // keys that every row sees
+struct alignas(8) MlaTile {
+  int blocks;               // 0 when there are no more tiles
+  int first_key, key_step;  // from one block to the next
+  Range clear;              // keys that every row sees
   TileRows rows;
   Sequence sequence;
   int partial_row;  // where in scratch the result goes; 0 for the output
@@ -30,6 +30,34 @@ INLINE int blocks_in(Range keys) {
   return keys.first < keys.end ? ceil_div<u32>(keys.end - (keys.first & -8), BLOCK_KEYS) : 0;
 }
 
+// A sequence's tiles are numbered across the heads, and then along the queries. These count from its first query.
+INLINE Range queries_of_tiles(const MlaSchedule& schedule, int q_len, int first, int last) {
+  int tokens = schedule.tile_tokens.value;
+  return {schedule.head_tiles.divide(first) * tokens, min((schedule.head_tiles.divide(last) + 1) * tokens, q_len)};
+}
+
+// `tokens` is not positive if the sequence has no such tile.
+INLINE TileRows rows_of_tile(const Problem& p, const MlaSchedule& schedule, int seq, Range queries, int index) {
+  Range mine = queries_of_tiles(schedule, queries.size(), index, index);
+  int pack = schedule.pack.value, head = (index - schedule.head_tiles.divide(index) * schedule.head_tiles.value) * pack;
+  return {seq, queries.first + mine.first, head, mine.size(), min(pack, p.layout.group_size - head)};
+}
+
+// With all of its keys. Returns whether there is such a tile.
+INLINE bool describe_tile(const Problem& p, const MlaSchedule& schedule, int seq, const Sequence& sequence, int index,
+                          MlaTile& tile) {
+  TileRows rows = rows_of_tile(p, schedule, seq, sequence.queries, index);
+  if (rows.tokens <= 0) return false;
+  int q_len = sequence.queries.size(), pair = Config::PAIRED;  // a pair runs over all the keys that either needs
+  Range readers = queries_of_tiles(schedule, q_len, index & ~pair, index | pair);
+  Range reach = seen_by_any<Config>(sequence, readers);
+  Range clear = seen_by_all<Config>(sequence, queries_of_tiles(schedule, q_len, index, index));
+  tile = {blocks_in(reach), reach.first & -8, BLOCK_KEYS, clear, rows, sequence};
+  if (first_key_is_dead<Config>(p, sequence, {seq, sequence.queries.first + readers.first, 0, readers.size()}))
+    ++tile.sequence.keys.live.first;
+  return true;
+}
+
 // Every unit counts for all the keys of its sequence. That is too much only for a prompt.
 struct MlaWork {
   Sequence sequence;
@@ -38,15 +66,8 @@ struct MlaWork {
   INLINE i64 total() const { return i64(units) * unit_cost + idle_cost; }
 };
 
-// For dense q and no bounds. Told so, the compiler leaves out most of the instructions, which the whole call waits for.
-INLINE Sequence read_plain_sequence(Problem p, int seq) {
-  p.tensors.cu_seqlens_q = p.tensors.cu_seqlens_k = nullptr, p.layout.cu_seqlens_q = {}, p.layout.has_bounds = false;
-  return read_sequence(p, seq);
-}
-
 INLINE MlaWork read_work(const Problem& p, const MlaSchedule& schedule, int seq) {
-  bool plain = !p.tensors.cu_seqlens_q && !p.layout.has_bounds;
-  Sequence sequence = plain ? read_plain_sequence(p, seq) : read_sequence(p, seq);
+  Sequence sequence = read_sequence(p, seq);
   int q_len = sequence.queries.size();
   if (!q_len) return {sequence, 0, 0, 0, is_padding(p, seq) ? 0 : EMPTY_COST};
   int token_tiles = schedule.tile_tokens.divide(q_len + schedule.tile_tokens.value - 1);
@@ -66,58 +87,22 @@ struct Tallest {
   }
 };
 
-INLINE i64 even_range_size(const MlaSchedule& schedule, i64 total) {
-  i64 size = max(schedule.stream_k.range_size(max(total, 1ll)), i64(schedule.costs.min_range));
-  return (size + BLOCK_KEYS - 1) & -BLOCK_KEYS;
-}
-
 // Where all units seem to cost the same, as lists of tokens do, ranges that hold whole ones leave no partial results.
 // That is worth leaving a few SMs idle.
 INLINE i64 range_size(const MlaSchedule& schedule, i64 total, const Tallest& tallest) {
-  i64 size = even_range_size(schedule, total);
+  i64 size = (schedule.stream_k.range_size(max(total, 1ll)) + BLOCK_KEYS - 1) & -BLOCK_KEYS;
   if (total >= FAR || !tallest.unit_cost || u32(total) % tallest.unit_cost) return size;
   u32 whole = ceil_div<u32>(size, tallest.unit_cost) * tallest.unit_cost;
   return whole <= size + schedule.costs.alignment ? whole : size;
-}
-
-// In a small batch each unit can instead have a fixed number of gangs, which take equal parts of it. No CTA then has
-// two tiles, and each knows its own without a search. That is better if the lengths are alike, or all short.
-INLINE bool takes_fixed_parts(const MlaSchedule& schedule, i64 total, const Tallest& tallest) {
-  const MlaCosts& costs = schedule.costs;
-  int parts = schedule.parts.value, allowed = parts == 1 ? costs.alignment - costs.tile : costs.slack;
-  return schedule.may_fix && tallest.units <= schedule.units.value &&
-         tallest.unit_cost <= costs.tile + (even_range_size(schedule, total) + allowed) * parts;
 }
 
 // One CTA's way along its gang's range, a tile at a time.
 struct MlaRangeWalk {
   i64 size, start;  // `start` is where the unit at hand begins, counted from where the range does
   int cta, seq;
-  MlaWork work;         // of `seq`
-  int opening, margin;  // as in `cut_points`
+  MlaWork work;  // of `seq`
   int unit = 0;
   int split = 0;  // if INVARIANT, the unit's next split, once it has taken one
-
-  // `start` is that of sequence `seq`.
-  INLINE static MlaRangeWalk of_range(const MlaSchedule& schedule, i64 size, i64 start, int cta, int seq,
-                                      const MlaWork& work) {
-    return {size, start, cta, seq, work, schedule.costs.tile, schedule.costs.margin};
-  }
-
-  // A part is a range on a line of its own, which holds only the unit's keys.
-  INLINE static MlaRangeWalk of_fixed_part(const Problem& p, const MlaSchedule& schedule, int cta) {
-    const Divisor& parts = schedule.parts;
-    int gang = schedule.gang.divide(cta), index = parts.divide(gang), part = gang - index * parts.value;
-    int seq = schedule.units.divide(index), unit = index - seq * schedule.units.value;
-    if (seq >= p.layout.batch) return {};
-    MlaWork work = read_work(p, schedule, seq);
-    if (unit >= work.units) return {};
-    u32 keys = work.unit_cost - schedule.costs.tile, blocks = parts.divide(keys / BLOCK_KEYS + parts.value - 1);
-    u32 size = keys <= schedule.costs.unsplit ? keys : blocks * BLOCK_KEYS;
-    if (part * size >= keys) return {};
-    work.unit_cost = ceil_div(keys, size) * size;
-    return {size, -i64(part * size), cta, seq, work, 0, 1, unit};
-  }
 
   // Returns whether there was another.
   INLINE bool next(const Problem& p, const MlaSchedule& schedule, MlaTile& tile) {
@@ -132,7 +117,7 @@ struct MlaRangeWalk {
         unit = min(__fdividef(-start, work.unit_cost) * 0.99999f, work.units / 2 * 1.99999f);
         start += i64(unit) * work.unit_cost;
       }
-      Overlap overlap = {start, size, cut_points(work.unit_cost, opening, margin)};
+      Overlap overlap = {start, size, cut_points(work.unit_cost, schedule.costs.tile, schedule.costs.margin)};
       if (overlap.unit_is_after()) return false;
       bool found = !overlap.unit_is_before() && describe(p, schedule, tile) && cut(p, schedule, tile, overlap);
       if (!split) ++unit, start += work.unit_cost;
@@ -143,32 +128,14 @@ struct MlaRangeWalk {
   // All of this CTA's tile of the unit, if it has one. Units are taken from both ends in turn, which evens out a
   // prompt.
   INLINE bool describe(const Problem& p, const MlaSchedule& schedule, MlaTile& tile) const {
-    const Sequence& sequence = work.sequence;
     int gang = schedule.gang.value, member = cta - schedule.gang.divide(cta) * gang;
     int index = (unit % 2 ? work.units - 1 - unit / 2 : unit / 2) * gang + member;
-    int along = schedule.head_tiles.divide(index), pack = schedule.pack.value,
-        head = (index - along * schedule.head_tiles.value) * pack;
-    if (along >= work.token_tiles) return false;
-    auto queries_of_tiles = [&](int first, int last) {
-      int tokens = schedule.tile_tokens.value;
-      return Range{schedule.head_tiles.divide(first) * tokens,
-                   min((schedule.head_tiles.divide(last) + 1) * tokens, sequence.queries.size())};
-    };
-    auto rows_of = [&](Range queries) {
-      return TileRows{seq, sequence.queries.first + queries.first, head, queries.size(),
-                      min(pack, p.layout.group_size - head)};
-    };
-    // A pair of CTAs runs over all the keys that either needs.
-    Range queries = queries_of_tiles(index, index),
-          readers = Config::PAIRED ? queries_of_tiles(index & ~1, index | 1) : queries;
-    Range reach = seen_by_any<Config>(sequence, readers);
-    tile = {blocks_in(reach), reach.first & -8, seen_by_all<Config>(sequence, queries), rows_of(queries), sequence};
-    if (first_key_is_dead<Config>(p, sequence, rows_of(readers))) ++tile.sequence.keys.live.first;
-    return true;
+    return describe_tile(p, schedule, seq, work.sequence, index, tile);
   }
 
   // Leaves the tile with the keys that fall to this range. Returns whether any do.
   INLINE bool cut(const Problem& p, const MlaSchedule& schedule, MlaTile& tile, const Overlap& overlap) {
+    int opening = schedule.costs.tile;
     Range blocks = overlap.blocks([&](int point) { return (point - opening + BLOCK_KEYS / 2) / BLOCK_KEYS; });
     bool opens = overlap.opens();
     if constexpr (Config::INVARIANT) {

@@ -27,13 +27,6 @@ struct ScoreWarps {
     return Row(tile.rows, params.schedule.pack, index_of_row(r, thread_now()));
   }
 
-  // For what is done once a tile. From `threadIdx.x` the compiler would work out addresses beforehand, and spill them.
-  static INLINE u32 thread_now() {
-    u32 thread;
-    asm volatile("mov.u32 %0, %tid.x;" : "=r"(thread));
-    return thread;
-  }
-
   // This lane's address for the four matrices of its warp's 16 rows, in step `step`.
   static INLINE u32 matrices(const void* first_panel, u32 octet_bytes, int step, u32 thread) {
     u32 row = thread / 32 * 16 + thread % 16;
@@ -217,16 +210,26 @@ s[i] = mods[row_of(i)].folded(layout, s[i], first_key + lane_column(), column_of
     named_arrive(ENDINGS_READY, THREADS);
   }
 
+  INLINE void pass_over_wrong_guess() {
+    NO_UNROLL for (u32 first_use = uniform(shared.first_use); use < first_use; ++use) {
+      shared.landed[use].wait(0);
+      fence_async_proxy();
+      __syncwarp();
+      shared.scored[use].arrive_once();
+    }
+  }
+
   INLINE void run(int warp) {
     NO_UNROLL for (u32 number = 0;; ++number) {
       if (warp == 0) shared.push_tiles_up_to(params, number + TILES_AHEAD);  // in the queries' registers
       const MlaTile& tile = shared.wait_for_tile(number);
-      int blocks = uniform(tile.blocks), first_key = uniform(tile.first_key);
+      int blocks = uniform(tile.blocks), first_key = uniform(tile.first_key), key_step = uniform(tile.key_step);
       if (number) named_sync(ENDINGS_TAKEN, THREADS);
+      else pass_over_wrong_guess();
       if (!blocks) return;
       Range clear = {uniform(tile.clear.first), uniform(tile.clear.end)};
       take_queries(tile);
-      NO_UNROLL for (; blocks; --blocks, first_key += BLOCK_KEYS)
+      NO_UNROLL for (; blocks; --blocks, first_key += key_step)
         take_block(tile, first_key, first_key < clear.first || first_key + BLOCK_KEYS > clear.end);
 
       end_tile(tile);

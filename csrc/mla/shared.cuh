@@ -1,7 +1,7 @@
 // The MLA kernel's shared memory: a ring of stages, through which each tile's queries pass and then its blocks of keys,
 // and the queue of tiles. One such passage is a use, and use number n is of stage n % STAGES.
 #pragma once
-#include "mla/schedule.cuh"
+#include "mla/fixed_parts.cuh"
 #include "ptx/copy.cuh"
 
 struct MlaParams {
@@ -19,11 +19,14 @@ using Stage = char[OUTPUT_WARPS][OCTET_BYTES];
 // Where a 16-byte chunk lies in a panel.
 INLINE u32 in_panel(u32 row, u32 chunk) { return row % 8 * 128 + (chunk ^ row % 8) * 16; }
 
+// The first uses are a guess at the first tile's queries and first block. If it is wrong, they are passed over.
+constexpr u32 GUESSED_USES = 2;
+
 // The producers look four uses ahead, and a tile has at least two. The output warps are at most two tiles behind the
 // score warps, so the queue needs no release.
 constexpr u32 TILES_AHEAD = 2, QUEUE_TILES = 6;
 
-enum NamedBarrier { SCORE_WARPS_MEET = 1, OUTPUT_WARPS_MEET, ENDINGS_READY, ENDINGS_TAKEN, LINE_MEASURED };
+enum NamedBarrier { SCORE_WARPS_MEET = 1, OUTPUT_WARPS_MEET, ENDINGS_READY, ENDINGS_TAKEN, LINE_MEASURED, SET_UP };
 
 // Or zero. Operands leave only 1 KiB of shared memory for everything else.
 struct PowerOfTwo {
@@ -54,10 +57,11 @@ struct MlaShared {
   MlaTile tiles[QUEUE_TILES];
   MlaRangeWalk walk;
   u32 tiles_pushed;  // all bits set once the queue is closed
+  u32 first_use;     // of the first tile; valid once that is ready
   Barrier tile_ready[QUEUE_TILES], landed[STAGES], scored[STAGES];
   Barrier partner_ready[STAGES][OUTPUT_WARPS / 2];  // for each octet that this CTA loads for both, if PAIRED
 
-  INLINE MlaSurvey& survey() { return *reinterpret_cast<MlaSurvey*>(stages); }
+  INLINE MlaSurvey& survey() { return *reinterpret_cast<MlaSurvey*>(stages[GUESSED_USES]); }
   INLINE RowEnding* endings() { return reinterpret_cast<RowEnding*>(spare_queries); }
   INLINE MlaTile& tile(u32 number) { return tiles[number % QUEUE_TILES]; }
   INLINE const MlaTile& wait_for_tile(u32 number) {
@@ -79,6 +83,13 @@ struct MlaShared {
 };
 static_assert(sizeof(MlaShared) <= Config::SHARED_BYTES && sizeof(MlaSurvey) <= sizeof(Stage));
 static_assert(sizeof(RowEnding[TILE_ROWS]) <= sizeof(MlaShared::spare_queries));
+
+// For what is done once a tile. From `threadIdx.x` the compiler would work out addresses beforehand, and spill them.
+INLINE u32 thread_now() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %tid.x;" : "=r"(thread));
+  return thread;
+}
 
 // In every warpgroup a thread holds two of the tile's rows, and a quarter of each one's columns.
 INLINE int index_of_row(int r, u32 thread = threadIdx.x) { return thread % 128 / 32 * 16 + thread % 32 / 4 + 8 * r; }

@@ -1,10 +1,9 @@
-// How a CTA finds its first tile. Nothing can be loaded until it has, so the steps run side by side in different warps.
+// How a CTA finds its first tile. The steps run side by side in different warps, while the output warps load a guess.
 #pragma once
-#include "mla/prefetch.cuh"
 #include "mla/shared.cuh"
 
 // The first warps measure the line. Only a large batch gives these others runs as well.
-constexpr int FIXED_PART_WARP = 5, BARRIER_WARP = 6, FIRST_PREFETCHING_WARP = 8;
+constexpr int BARRIER_WARP = 2, FIXED_PART_WARP = 3;
 
 INLINE void set_up_barriers(const MlaParams& params, MlaShared& shared) {
   if (Config::TMA) params.k.prefetch();
@@ -40,57 +39,61 @@ INLINE void measure_line(const MlaParams& params, MlaSurvey& survey) {
 // By one thread, before it is known whether the batch takes fixed parts.
 INLINE void prepare_fixed_part(const MlaParams& params, MlaShared& shared) {
   jobs(params.problem)[blockIdx.x] = {};
-  MlaRangeWalk walk = MlaRangeWalk::of_fixed_part(params.problem, params.schedule, blockIdx.x);
-  if (!walk.next(params.problem, params.schedule, shared.tile(0))) shared.tile(0).blocks = 0;
-  shared.walk = walk;
+  FixedPart part(params.schedule, blockIdx.x);
+  MlaTile tile;
+  bool found = part.find_tile(params.problem, params.schedule, tile);
+  Range likely = part.likely_queries(params.problem, params.schedule);
+  bool guessed = found && tile.sequence.queries.first == likely.first && tile.sequence.queries.end == likely.end;
+  if (found) shared.tile(0) = tile;
+  shared.tile(found).blocks = 0, shared.first_use = guessed ? 0 : GUESSED_USES;
 }
 
-// By the first warp, once the line is measured. Returns false if the batch takes fixed parts.
-INLINE bool find_range(const MlaParams& params, const MlaSurvey& survey, MlaRangeWalk& walk) {
+INLINE void take_fixed_part(MlaShared& shared) {
+  named_sync(SCORE_WARPS_MEET, 128);
+  if (elect_one()) shared.tile_ready[0].arrive(), shared.tile_ready[1].arrive(), shared.tiles_pushed = ~0u;
+}
+
+// By the first warp, once the line is measured.
+INLINE void divide_work(const MlaParams& params, MlaShared& shared) {
   const MlaSchedule& schedule = params.schedule;
+  const MlaSurvey& survey = shared.survey();
   LineSearch search(survey.line.run_ends, schedule.stream_k);
   Tallest tallest = over_lanes(survey.tallest[min(lane_id(), schedule.stream_k.warps - 1)]);
-  if (takes_fixed_parts(schedule, search.total, tallest)) return false;
+  if (takes_fixed_parts(schedule, search.total, tallest)) return take_fixed_part(shared);
   i64 size = range_size(schedule, search.total, tallest), begin = schedule.gang.divide(blockIdx.x) * size;
   auto [thread, start] = search.find(begin);
-  int seq = schedule.stream_k.run(thread).first;
+  MlaRangeWalk walk = {};
   if (begin < search.total)
-    walk = MlaRangeWalk::of_range(schedule, size, start, blockIdx.x, seq, survey.first_works[thread]);
-  return true;
+    walk = {size, start, int(blockIdx.x), schedule.stream_k.run(thread).first, survey.first_works[thread]};
+  named_sync(SCORE_WARPS_MEET, 128);
+  if (elect_one())
+    shared.walk = walk, shared.tiles_pushed = 0, shared.first_use = GUESSED_USES, jobs(params.problem)[blockIdx.x] = {};
 }
 
-// By the whole CTA. It leaves the queue with its first tile, or else ready to be pushed to.
+// By the whole CTA. It leaves the queue with the fixed part, or else ready to be pushed to. The output warps pass
+// through at once, and must still wait at SET_UP and at the cluster's barrier.
 INLINE void start(const MlaParams& params, MlaShared& shared, int warp) {
-  if (threadIdx.x == 32 * BARRIER_WARP) set_up_barriers(params, shared);
-  __syncwarp();
+  if (warp == BARRIER_WARP) {
+    if (elect_one()) set_up_barriers(params, shared);
+    __syncwarp();
+    named_arrive(SET_UP, 32 * (1 + OUTPUT_WARPS));
+  }
   if (Config::PAIRED) cluster_arrive();
   pdl_wait();
   pdl_launch_dependents();
 
-  MlaRangeWalk walk = {};
-  bool has_range = false;
-  if (int warps = params.schedule.stream_k.warps; warp < warps) {
+  bool is_settled = params.schedule.must_fix && !params.problem.tensors.cu_seqlens_q;  // dense q has no other units
+  if (int warps = params.schedule.stream_k.warps; warp < warps && !is_settled) {
     measure_line(params, shared.survey());
-    if (warp) {
-      named_arrive(LINE_MEASURED, 32 * warps);
-    } else {
-      named_sync(LINE_MEASURED, 32 * warps);
-      has_range = find_range(params, shared.survey(), walk);
-    }
+    if (warp) named_arrive(LINE_MEASURED, 32 * warps);
+    else named_sync(LINE_MEASURED, 32 * warps);
   }
+  if (warp >= 4) return;
   if (warp == FIXED_PART_WARP && params.schedule.may_fix && elect_one()) prepare_fixed_part(params, shared);
-  if (int rank = warp - FIRST_PREFETCHING_WARP; rank >= 0)
-    prefetch_first_keys(params.problem, params.schedule, rank * gridDim.x + blockIdx.x);
-  __syncthreads();
-
-  if (warp == 0 && elect_one()) {
-    if (has_range) {
-      shared.walk = walk, shared.tiles_pushed = 0, jobs(params.problem)[blockIdx.x] = {};
-    } else {
-      shared.tile_ready[0].arrive();
-      shared.tiles_pushed = shared.tile(0).blocks ? 1 : ~0u;
-    }
-  }
+  __syncwarp();
+  if (warp) named_sync(SCORE_WARPS_MEET, 128);
+  else if (is_settled) take_fixed_part(shared);
+  else divide_work(params, shared);
   __syncwarp();
   if (Config::PAIRED) cluster_wait();
 }

@@ -37,10 +37,6 @@ INLINE u64 l2_policy(bool read_once) {
 INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 #if __CUDA_ARCH__ >= 900
-INLINE void prefetch_to_l2(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // A box that reaches outside its tensor is filled with zeros there, and still counts all its bytes at the barrier.
 struct alignas(64) TensorMap {
   char opaque[128];

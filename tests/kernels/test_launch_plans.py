@@ -64,10 +64,18 @@ def test_every_plan_fits_the_gpu_and_64_mib(name):
 @pytest.mark.parametrize("heads", [1, 16, 71, 128])
 def test_mla_scratch_is_under_128_mib_whatever_the_capacity(heads):
     for queries, invariant in product(((1, 1), (3000, 1), (300, 5), (8192,)), (False, True)):
-        calls = (mla_call(queries, 300, capacity, heads=heads, batch_invariant=invariant) for capacity in (64, 2**21))
+        calls = (
+            mla_call(queries, 300, capacity, heads=heads, batch_invariant=invariant) for capacity in (2**14, 2**21)
+        )
         short, long = (make_plan(call, GPUS["H100"]) for call in calls)
         assert [launch.config.name for launch in long.launches] == ["mla", "combine" if invariant else "mla_combine"]
         assert short.scratch_bytes == long.scratch_bytes < 128 << 20
+
+
+@pytest.mark.parametrize("queries", [(1, 1), (64, 1), (300, 2), (500,)])
+def test_mla_needs_no_combine_if_the_table_holds_few_keys(queries):
+    plan = make_plan(mla_call(queries, capacity=128, heads=128), GPUS["H100"])
+    assert [launch.config.name for launch in plan.launches] == ["mla"]
 
 
 @pytest.mark.parametrize(("capability", "target"), [((8, 6), "sm_86"), ((9, 0), "sm_90a"), ((9, 7), "compute_90")])

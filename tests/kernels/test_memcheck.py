@@ -57,6 +57,7 @@ FOR_CUDA = {
     "odd_mask": replace(MASKED, mask_dims="bqk", mask_layout="from_element_1", key_ranges="wild"),
     "odd_bias_on_split_keys": replace(MASKED, q_lens=(3,) * 2, k_lens=(2501,) * 2, mask_dtype=torch.bfloat16),
     "mla": LATENT,
+    "mla_short": replace(MLA, group=128, q_form="dense", q_lens=(2,) * 4, k_lens=(5, 128, 0, 70)),
     "mla_pages_of_1": replace(LATENT, page_size=1, group=71, **OPTIONS),
     "mla_fp8": replace(LATENT, fp8=torch.float8_e4m3fn, k_scale="one", v_scale="one"),
     "mla_invariant": replace(LATENT, batch_invariant=True),

@@ -23,6 +23,7 @@ pytestmark = [
 
 E4M3 = {"fp8": torch.float8_e4m3fn, "k_scale": "one", "v_scale": "one"}
 DECODES = replace(MLA, q_form="single", q_lens=(1,) * 7, k_lens=(3000, 0, 1, 64, 65, 191, 1027))
+SHORT = replace(MLA, group=128, q_form="dense", q_lens=(2,) * 4, k_lens=(128, 0, 1, 71))
 STEP = replace(MLA, q_lens=(1, 37, 0, 5, 1, 2, 9), k_lens=(2500, 400, 7, 5, 0, 1100, 4), margins=(2, 5))
 
 
@@ -44,7 +45,16 @@ CASES = {
     "a mixed step": STEP,
     "a mixed step of 128 heads": replace(STEP, group=128, sinks=torch.float32),
     "one long decode": replace(MLA, q_lens=(1,), k_lens=(20001,), scores="outliers"),
-    **{f"{n} splits": replace(MLA, group=20, q_lens=(1,), k_lens=(128 * n - 5,)) for n in (3, 8, 9, 17, 33, 132)},
+    **{
+        f"{n} splits": replace(MLA, group=20, q_lens=(1,), k_lens=(64 * n - 5,), spare_pages=132)
+        for n in (3, 8, 9, 17, 33, 65, 132)
+    },
+    "short": SHORT,
+    "short, in a wide table": replace(SHORT, spare_pages=100),
+    "short, under a window": replace(SHORT, window_left=30),
+    "short, in fp8": replace(SHORT, **E4M3),
+    "short, with uneven queries": replace(SHORT, q_form="packed", q_lens=(1, 0, 6, 1), margins=(1, 2)),
+    "low tiles that are split": replace(SHORT, group=71, q_lens=(1,) * 2, k_lens=(500, 200)),
     "equal parts of many tiles": replace(drafts(128, 3), k_lens=(1000,) * 4),
     "equal lengths": replace(MLA, q_lens=(1,) * 40, k_lens=(384,) * 40),
     "many tiles to a CTA": crowd(1500, [0, 1, 1, 1, 2], [0, 1, 3, 9]),
@@ -87,7 +97,7 @@ def steps(draw):
         draw(st.integers(1, 9) | st.sampled_from([22, 33, 34, 66, 67, 132, 133])),
         draw(st.randoms(use_true_random=True)),
     )
-    q_len, k_len = draw(st.integers(1, 4)), draw(st.integers(1, 9000 // batch + 130))
+    q_len, k_len = draw(st.integers(1, 4)), draw(st.integers(1, 300) | st.integers(1, 9000 // batch + 130))
     q_form, shortest = draw(st.sampled_from(["dense", "packed"])), draw(st.sampled_from([0, k_len // 2, k_len]))
     fewest = draw(st.sampled_from([0, q_len])) if q_form == "packed" else q_len
     return replace(
@@ -97,6 +107,7 @@ def steps(draw):
         k_lens=(k_len, *(random.randint(shortest, k_len) for _ in range(batch - 1))),
         group=draw(st.sampled_from([1, 16, 20, 48, 64, 128])),
         page_size=draw(st.sampled_from([64, 16, 1])),
+        spare_pages=draw(st.sampled_from([0, 0, 40])),
         window_left=draw(st.sampled_from([-1, -1, 200])),
         sinks=draw(st.sampled_from([None, torch.float32])),
     )

@@ -57,8 +57,8 @@ def by_tile(items):
 
 
 @st.composite
-def even_steps(draw):
-    batch, q_len, k_len = draw(st.integers(1, 9) | st.integers(1, 140)), draw(st.integers(1, 9)), draw(K_LENS)
+def even_steps(draw, k_lens=K_LENS):
+    batch, q_len, k_len = draw(st.integers(1, 9) | st.integers(1, 140)), draw(st.integers(1, 9)), draw(k_lens)
     q_lens, k_lens = (
         [q_len] * (batch - 1) + [draw(st.integers(1, q_len))],
         [draw(st.integers(0, k_len))] + [k_len] * (batch - 1),
@@ -80,12 +80,19 @@ def test_so_are_lengths_that_are_mostly_equal(kernel, step):
     assert_covered_exactly_once(step, Schedule(**step, **KERNELS[kernel]))
 
 
+@settings(max_examples=60)
+@given(step=even_steps(st.integers(0, 700)))
+def test_so_are_short_latent_sequences(step):
+    assert_covered_exactly_once(step, Schedule(**step, latent=True))
+
+
 def assert_covered_exactly_once(step, schedule):
     covered, jobs, partials = torch.zeros(schedule.tokens, step["heads"]), by_tile(schedule.jobs), []
     for tile, splits in by_tile(schedule.splits).items():
         seq, token, head, tokens, heads = tile
         covered[token : token + tokens, head : head + heads] += 1
-        keys = [split.keys for split in splits if split.keys]
+        assert all(low.start < high.start for low, high in pairwise(split.keys[0] for split in splits if split.keys))
+        keys = sorted((keys for split in splits for keys in split.keys), key=lambda keys: keys.start)
         assert all(low.stop == high.start for low, high in pairwise(keys))
         for query in range(tokens) if 0 <= seq < len(step["q_lens"]) else ():
             if seen := seen_keys(step, seq, token - schedule.offsets[seq] + query):
@@ -99,6 +106,7 @@ def assert_covered_exactly_once(step, schedule):
         if len(left) == 1:
             assert not left[0].partial_row and tile not in jobs
             continue
+        assert schedule.combines
         parts = jobs.pop(tile)
         assert [(job.part, job.parts) for job in parts] == [(n, len(parts)) for n in range(len(parts))]
         assert all(job.partial_rows == [split.partial_row for split in left] for job in parts)

@@ -23,7 +23,7 @@ class Split(NamedTuple):
     cta: int
     tile: tuple[int, ...]  # sequence, first token, first head, tokens, heads
     blocks: int
-    keys: range
+    keys: list[range]  # none of them empty
     partial_row: int
     earlier_row: int
 
@@ -57,13 +57,18 @@ class Schedule:
         self.tokens = self.offsets[-1] + margins[1]
         p = (mla_call if latent else paged_call)((self.tokens,), len(q_lens), max(*k_lens, 1), **arguments)
         p = p.replace(cu_seqlens_q=torch.tensor(self.offsets), seq_lens=torch.tensor(k_lens))
-        (*_, launch, _), scratch_bytes = (mla if latent else prefill).plan(p, GPUS[gpu])
+        launches, scratch_bytes = (mla if latent else prefill).plan(p, GPUS[gpu])
+        launch = next(each for each in launches if each.kernel in ("attn_ops_mla", "attn_ops_prefill"))
+        self.combines = launch is not launches[-1]
         self.config, self.ctas, self.splits = launch.config, launch.grid[0], []
         row_bytes = mla.partial_row_bytes(p) if latent else combine.partial_row_bytes(p.v_dim)
         self.scratch_rows = range(-(-self.ctas * combine.JOB_BYTES // row_bytes), scratch_bytes // row_bytes)
 
         def report(cta, f):
-            self.splits.append(Split(cta, tuple(f[:5]), f[5], range(f[6], f[7]), f[8], f[9]))
+            keys = [range(f[6], f[7])]
+            if latent and f[10] > mla.BLOCK_KEYS:  # a fixed part takes every n-th block
+                keys = [range(key, min(key + mla.BLOCK_KEYS, f[7])) for key in range(f[6], f[7], f[10])]
+            self.splits.append(Split(cta, tuple(f[:5]), f[5], [*filter(None, keys)], f[8], f[9]))
 
         jobs = torch.full((self.ctas, combine.JOB_BYTES // 4), -1, dtype=torch.int32)
         problem = tensor_packer(p)(p, 0, 0, jobs.data_ptr()) + bytes(describe_layout(p))

@@ -1,7 +1,7 @@
-// The MLA kernel's own stream-K code, with one CTA run after another. It takes the place of mla.cu.
+// The MLA kernel's own division of work, with one CTA run after another. It takes the place of mla.cu.
 #include <vector>
 
-#include "mla/schedule.cuh"
+#include "mla/fixed_parts.cuh"
 
 using Report = void (*)(int cta, const int* fields);
 
@@ -20,18 +20,22 @@ extern "C" void walk(const Problem& p, const MlaSchedule& schedule, int, int cta
     if (begin >= starts.back()) return MlaRangeWalk{};
     int holder = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
     int first = holder - holder % schedule.stream_k.run_length, seq = sequences.first + first;
-    return MlaRangeWalk::of_range(schedule, size, starts[first] - begin, cta, seq, read_work(p, schedule, seq));
+    return MlaRangeWalk{size, starts[first] - begin, cta, seq, read_work(p, schedule, seq)};
   };
 
   for (int cta = 0; cta < ctas; ++cta) {
     jobs(p)[cta] = {};
-    MlaRangeWalk walk = fixed ? MlaRangeWalk::of_fixed_part(p, schedule, cta) : walk_of_range(cta);
-    for (MlaTile tile; walk.next(p, schedule, tile);) {
+    MlaTile tile;
+    auto report_tile = [&] {
       const auto& [seq, token, head, tokens, heads] = tile.rows;
-      int end = min(tile.first_key + tile.blocks * BLOCK_KEYS, tile.sequence.keys.live.end);
-      int fields[] = {seq,         token,          head, tokens,           heads,
-                      tile.blocks, tile.first_key, end,  tile.partial_row, tile.earlier_row};
+      int end = min(tile.first_key + (tile.blocks - 1) * tile.key_step + BLOCK_KEYS, tile.sequence.keys.live.end);
+      int fields[] = {seq, token, head, tokens, heads, tile.blocks, tile.first_key, end, tile.partial_row, tile.earlier_row, tile.key_step};
       report(cta, fields);
+    };
+    if (!fixed) {
+      for (MlaRangeWalk walk = walk_of_range(cta); walk.next(p, schedule, tile);) report_tile();
+    } else if (FixedPart(schedule, cta).find_tile(p, schedule, tile)) {
+      report_tile();
     }
   }
 }

@@ -1,8 +1,9 @@
 """The MLA kernel: one KV head of 576 whose first 512 elements are also the values, on Hopper."""
 
 from ctypes import c_int32
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -11,29 +12,33 @@ from attn_ops._backends.cuda.attention_config import AttentionConfig, common_fie
 from attn_ops._backends.cuda.kernel import KernelConfig, KernelLaunch, Plan
 from attn_ops._backends.cuda.kernels import combine
 from attn_ops._backends.cuda.layouts import key_layout
-from attn_ops._backends.cuda.problem import FP8_FEATURES, MASK_FEATURES, sequences_of
+from attn_ops._backends.cuda.problem import FP8_FEATURES, MASK_FEATURES, has_bounds, sequences_of
 from attn_ops._backends.cuda.structs import Divisor, StreamK, divisor, stream_k, struct
 from attn_ops._backends.cuda.tensor_maps import key_map, page_octets
 from attn_ops._backends.experiments import overridden
 from attn_ops._backends.gpu import Gpu, ceil_div
-from attn_ops._problem import Problem, key_strides
+from attn_ops._problem import Problem
 
 FEATURES = {"sinks", "batch_invariant", *score_mod.FEATURES, *MASK_FEATURES, *FP8_FEATURES}
 HEAD_SIZES = (576, 512)
 
 TILE_ROWS, BLOCK_KEYS, THREADS = 64, 64, 384  # as in csrc/mla/params.cuh
 WIDEST_GANG = 8
+EAGER_PARTS = 8  # of a unit, that load their queries before the length is known
+LOW_TILE_ROWS = (16, 32)
+UNSPLIT_BLOCKS = (5, 8, 6, 5, 4, 3)  # by a unit's gangs: up to this capacity, a combine costs more than splits save
+SHORT_KEYS = 1024  # up to this capacity, what two CTAs read they read at about the same time
 NARROW_ROW_BYTES = 1152  # as in csrc/mla/partials.cuh
 MOST_SCRATCH_BYTES = 120 << 20
 
-MlaCosts = struct("MlaCosts", (c_int32, "tile margin alignment slack unsplit min_range"))
+MlaCosts = struct("MlaCosts", (c_int32, "tile margin alignment slack unsplit"))
 MlaSchedule = struct(
     "MlaSchedule",
     (StreamK, "stream_k"),
-    (Divisor, "pack tile_tokens head_tiles gang batch units parts"),
-    (c_int32, "may_fix"),
+    (Divisor, "pack tile_tokens head_tiles gang units parts"),
+    (c_int32, "may_fix must_fix"),
     (MlaCosts, "costs"),
-    (c_int32, "early_runs run_keys page_octets read_once"),
+    (c_int32, "likely_q_len eager_parts page_octets keys_once queries_once guess_once"),
 )
 
 
@@ -71,7 +76,6 @@ class BlockCosts:
     alignment: float = 5
     slack: float = 1
     unsplit: float = 2
-    min_range: float = 1
 
 
 def decline(p: Problem, gpu: Gpu) -> str | None:
@@ -107,34 +111,55 @@ def _sure_q_len(p: Problem) -> int:
     return 1 if p.packed or p.batch_invariant else p.max_q_len
 
 
-def _tiles(heads: int, pack: int, q_len: int) -> int:
-    return ceil_div(heads, pack) * ceil_div(q_len, TILE_ROWS // pack)
+class Tiling(NamedTuple):
+    """How a call's rows are cut into tiles, and its CTAs grouped."""
+
+    pack: int  # heads in a tile
+    tokens: int  # in a tile
+    gang: int
+    paired: bool  # adjacent CTAs always have tiles of the same sequence; with `batch_invariant`, of the same tokens
+    units: int  # of a sequence with the mean number of queries
+    parts: int  # gangs for each of those; 0 if there are too few
 
 
-def _pack(heads: int, q_len: int) -> int:
-    """Heads to put in one tile, for the fewest tiles at this many queries, and then for the fewest at any."""
-    packs = range(1, min(heads, TILE_ROWS) + 1)
-    return min(packs, key=lambda pack: [_tiles(heads, pack, n) for n in (q_len, 1, TILE_ROWS)])
+def _most_blocks(p: Problem) -> int:
+    """A sequence with no keys still runs one."""
+    return max(ceil_div(p.capacity, BLOCK_KEYS), 1)
 
 
-def _gang(p: Problem, pack: int, sms: int) -> int:
-    """One CTA can use keys twice as fast as DRAM brings them, so at least two share them wherever two tiles do."""
-    tiles = _tiles(p.heads, pack, max(1, round(p.tokens / p.batch)))
+def _tiling(p: Problem, sms: int, rows: int) -> Tiling:
+    """With tiles of at most this many rows."""
+
+    def tiles(pack: int, q_len: int) -> int:
+        return ceil_div(p.heads, pack) * ceil_div(q_len, rows // pack)
+
+    # For the fewest tiles at the sure count of queries, and then for the fewest at any.
+    packs = range(1, min(p.heads, rows) + 1)
+    pack = min(packs, key=lambda pack: [tiles(pack, n) for n in (_sure_q_len(p), 1, TILE_ROWS)])
+
+    # One CTA can use keys twice as fast as DRAM brings them, so at least two share them wherever two tiles do.
+    usual = tiles(pack, max(1, round(p.tokens / p.batch)))
     if p.packed and p.batch > 1:  # the mean may hide many decodes, which would leave a wider gang idle
-        tiles = min(tiles, max(2, ceil_div(p.heads, pack)))
-    widths = range(min(tiles, 2), min(tiles, WIDEST_GANG) + 1)
-    return min(widths, key=lambda gang: (ceil_div(tiles, gang) / (sms // gang), -gang))
+        usual = min(usual, max(2, tiles(pack, 1)))
+    widths = range(min(usual, 2), min(usual, WIDEST_GANG) + 1)
+    gang = min(widths, key=lambda gang: (ceil_div(usual, gang) / (sms // gang), -gang))
+
+    units = ceil_div(tiles(pack, max(1, ceil_div(p.tokens, p.batch))), gang)
+    paired = gang % 2 == tiles(pack, _sure_q_len(p)) % 2 == 0
+    return Tiling(pack, rows // pack, gang, paired, units, sms // gang // (p.batch * units))
 
 
-def _pairs(p: Problem, pack: int, gang: int) -> bool:
-    """Whether adjacent CTAs always have tiles of the same sequence. With `batch_invariant`, of the same tokens."""
-    return gang % 2 == _tiles(p.heads, pack, _sure_q_len(p)) % 2 == 0
-
-
-def _prefetch(p: Problem, rows: int) -> tuple[int, int]:
-    """Runs of keys for each warp, and their length. An H100 then reads 10 MB, or 19 if the queries are few."""
-    keys, run_keys = 32 if rows <= 32 else 16, 8 if p.page_size % 8 == 0 and key_strides(p.k).token == p.dim else 1
-    return keys // run_keys, run_keys
+def _divide(p: Problem, sms: int) -> tuple[Tiling, bool]:
+    """The tiling, and whether keys may be split. SMs that would be idle take lower tiles, which are stored sooner."""
+    tiling, blocks = _tiling(p, sms, TILE_ROWS), _most_blocks(p)
+    if p.batch_invariant:
+        return tiling, True
+    splits = blocks > UNSPLIT_BLOCKS[min(tiling.parts, len(UNSPLIT_BLOCKS) - 1)]
+    parts = blocks if splits else min(tiling.parts, 1)
+    for rows in LOW_TILE_ROWS if tiling.parts > parts else ():
+        if (low := _tiling(p, sms, rows)).parts >= parts:
+            return low._replace(parts=parts), splits
+    return tiling._replace(parts=min(tiling.parts, parts)), splits
 
 
 def _combine_launch(attend: MlaConfig, p: Problem, jobs: int, rows: int) -> KernelLaunch:
@@ -145,25 +170,29 @@ def _combine_launch(attend: MlaConfig, p: Problem, jobs: int, rows: int) -> Kern
 
 
 def plan(p: Problem, gpu: Gpu) -> Plan:
-    pack = _pack(p.heads, _sure_q_len(p))
-    tile_tokens, gang = TILE_ROWS // pack, _gang(p, pack, gpu.sms)
-    config = make_config(p, gpu, _pairs(p, pack, gang))
+    (pack, tile_tokens, gang, paired, units, parts), splits = _divide(p, gpu.sms)
+    config = make_config(p, gpu, paired)
     ctas, rows = gpu.sms // gang * gang, min(tile_tokens, p.max_q_len) * pack
     scratch = combine.cta_scratch(config, ctas, TILE_ROWS, rows, partial_row_bytes(p))
 
-    units = ceil_div(_tiles(p.heads, pack, max(1, ceil_div(p.tokens, p.batch))), gang)
-    parts, (early_runs, run_keys) = ctas // gang // (p.batch * units), _prefetch(p, rows)
+    costs = overridden("mla_costs", BlockCosts())
+    if not splits:  # a unit then goes whole to the range that holds its middle
+        costs = replace(costs, margin=_most_blocks(p))
+    may_fix = parts > 0 and not p.batch_invariant
     schedule = MlaSchedule(
         stream_k(sequences_of(p), THREADS, ctas // gang, scratch.first_row, scratch.partial_rows),
-        *map(divisor, (pack, tile_tokens, ceil_div(p.heads, pack), gang, p.batch, units, max(parts, 1))),
-        may_fix=parts > 0,
-        early_runs=early_runs,
-        run_keys=run_keys,
-        costs=MlaCosts(*(int(BLOCK_KEYS * n) for n in astuple(overridden("mla_costs", BlockCosts())))),
+        *map(divisor, (pack, tile_tokens, ceil_div(p.heads, pack), gang, units, max(parts, 1))),
+        may_fix=may_fix,
+        must_fix=may_fix and (not splits or parts >= _most_blocks(p)),
+        likely_q_len=p.tokens // p.batch if may_fix and not has_bounds(p) else 0,
+        eager_parts=EAGER_PARTS,
+        costs=MlaCosts(*(int(BLOCK_KEYS * n) for n in astuple(costs))),
         page_octets=page_octets(p.k),
-        read_once=units == 1 or gang == 1 + config.paired,
+        keys_once=units == 1 or gang == 1 + config.paired,
+        queries_once=p.capacity <= SHORT_KEYS,
+        guess_once=may_fix or p.capacity <= SHORT_KEYS,
     )
     maps = (partial(key_map, tensor="k", keys=8, interleaved=True) if config.tma else None,)
     attend = KernelLaunch(config, (ctas, 1), THREADS, config.shared_bytes, bytes(schedule), maps)
     finish = _combine_launch(config, p, ctas, rows)
-    return Plan([attend, finish], scratch.size)
+    return Plan([attend, finish] if splits else [attend], scratch.size)
