@@ -79,23 +79,37 @@ forward_ad_level: Callable[[], int] = (
     else partial(getattr, forward_ad, "_current_level")
 )
 
-# Modes, transforms and tracers each add a key to the thread's. Without these names every call is dispatched.
+# Without any one of these names, every call is dispatched.
+count_dispatch_modes: Callable[[], int] = _optional("torch._C:_len_torch_dispatch_stack", lambda: 1)
+autocast_is_on: Callable[[], bool] = _optional("torch._C:_is_any_autocast_enabled", lambda: True)
+profiler_is_on: Callable[[], bool] = (
+    (lambda: True)
+    if _optional("torch.autograd.profiler:_is_profiler_enabled", None) is None
+    else partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
+)
 _thread_keys = _optional("torch._C:_dispatch_tls_local_include_set", None)
-_autocast_is_on = _optional("torch._C:_is_any_autocast_enabled", lambda: True)
-_profiler_is_on = _optional("torch._C:_autograd._profiler_enabled", lambda: True)
 _USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView).raw_repr()
 
 
-def ops_are_watched() -> bool:
-    """Or changed, by anything in this thread."""
-    return not _thread_keys or bool(_thread_keys().raw_repr() & ~_USUAL_KEYS) or _autocast_is_on() or _profiler_is_on()
+def ops_are_rerouted() -> bool:
+    """By a mode, transform or tracer, each of which adds a dispatch key to the thread's."""
+    return not _thread_keys or bool(_thread_keys().raw_repr() & ~_USUAL_KEYS)
 
+
+# How compiled code makes a view of given sizes and strides. Neither autograd nor a mode sees it, so it is far cheaper.
+untracked_view: Callable[[Tensor, tuple, tuple], Tensor] = _optional(
+    "torch:_C._dynamo.guards._reinterpret_tensor", torch.as_strided
+)
 
 _Guards = _optional("torch:_C._dynamo.guards.TensorGuards", None)  # Dynamo's, in C++. Without it nothing passes.
 
 
 def tensor_guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool]:
-    """Whether as many tensors have the types, dispatch keys, dtypes, devices, sizes and strides of these."""
+    """Whether as many tensors have the types, dtypes, devices, sizes, strides and `requires_grad` of these.
+
+    It compares dispatch keys too, with the thread's applied. So it notices autocast, transforms and tracers, though
+    a release may leave modes out.
+    """
     if _Guards is None:
         return lambda *others: False
     guard = partial(_Guards, dynamic_dims_sizes=None, dynamic_dims_strides=None)

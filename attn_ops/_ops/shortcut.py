@@ -17,7 +17,14 @@ from torch.overrides import has_torch_function
 
 from attn_ops._ops.kernel import NO_REPEAT, RealKernel
 from attn_ops._ops.schemas import ARGUMENT_TYPES
-from attn_ops._torch_private import any_requires_grad, forward_ad_level, ops_are_watched
+from attn_ops._torch_private import (
+    any_requires_grad,
+    autocast_is_on,
+    count_dispatch_modes,
+    forward_ad_level,
+    ops_are_rerouted,
+    profiler_is_on,
+)
 
 NOT_TAKEN = object()
 SHORTCUTS: dict[str, RealKernel] = {}  # they meet only plain arguments, so any that repeat those are plain
@@ -54,10 +61,12 @@ def _is_plain(op: str, args: tuple, options: Mapping[str, Any]) -> bool:
 
 def take_shortcut(op: str, args: tuple, options: Mapping[str, Any]) -> Any:
     """The op's results, or `NOT_TAKEN`."""
-    if is_dynamo_compiling() or has_torch_function(args) or ops_are_watched() or forward_ad_level() >= 0:
+    if is_dynamo_compiling() or has_torch_function(args) or count_dispatch_modes() or profiler_is_on():
         return NOT_TAKEN
-    if torch.is_grad_enabled() and any_requires_grad(*args, **options):
+    if forward_ad_level() >= 0 or (torch.is_grad_enabled() and any_requires_grad(*args, **options)):
         return NOT_TAKEN
     if (results := SHORTCUTS[op].repeat(args, options)) is not NO_REPEAT:
         return results
-    return SHORTCUTS[op].run_anew(args, options) if _is_plain(op, args, options) else NOT_TAKEN
+    if ops_are_rerouted() or autocast_is_on() or not _is_plain(op, args, options):  # a repeat's guard sees to these
+        return NOT_TAKEN
+    return SHORTCUTS[op].run_anew(args, options)

@@ -41,6 +41,7 @@ CONTEXTS = {
     "function mode": (Watching, True),
     "autocast": (lambda: torch.autocast("cpu"), True),
     "profiler": (torch.autograd.profiler.profile, True),
+    "new profiler": (lambda: torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]), True),
     "forward mode": (torch.autograd.forward_ad.dual_level, True),
 }
 Q = torch.randn(1, 3, 2, 8)
@@ -64,6 +65,21 @@ def test_any_other_is_dispatched(name, dispatched):
     with context():
         attn_ops.prefill(**plain | ARGUMENTS.get(name, {}))
     assert bool(dispatched) == expected
+
+
+TRANSFORMS = {
+    "vmap": torch.vmap,
+    "functionalize": torch.func.functionalize,
+    "jit": lambda function: lambda t: torch.jit.trace(function, t, check_trace=False),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_so_is_one_under_a_transform_that_wraps_none_of_its_tensors(name, dispatched):
+    attn_ops.prefill(Q, Q, Q), attn_ops.prefill(Q, Q, Q)
+    TRANSFORMS[name](lambda t: t + attn_ops.prefill(Q, Q, Q))(torch.zeros(2, 1))
+    assert dispatched
 
 
 ROWS = torch.zeros(2, 9, 4, 16)

@@ -47,10 +47,11 @@ def made_current(device: int) -> Iterator[None]:
 
 def in_context(device: int, launch: Launch) -> Launch:
     """`launch`, even when another GPU is current, or the thread is new and has no context."""
-    context, current = primary_context(device), cu.cuCtxGetCurrent
+    context, get_current = primary_context(device), _entry_point(b"cuCtxGetCurrent")
 
     def launch_here(*args: Any) -> Any:
-        if int(current()[1]) == context:
+        get_current(byref(current := ctypes.c_void_p()))
+        if current.value == context:
             return launch(*args)
         with made_current(device):
             return launch(*args)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 import attn_ops
 from attn_ops.integrations.transformers import _batching, _wide
@@ -12,6 +12,7 @@ from attn_ops.integrations.transformers._band import Band
 from attn_ops.integrations.transformers._options import REFUSED, score_options
 from attn_ops.integrations.transformers._packing import offsets_by_positions, ranges_of
 from attn_ops.integrations.transformers._sparse import selected_keys
+from attn_ops.integrations.transformers._step import Step, needs_no_tracking
 
 Shape = tuple[int, int, int, int]  # [B, 1, Sq, Sk]
 
@@ -125,36 +126,26 @@ def _attend(
     return attn_ops.prefill(q, k, v, **options, **scores)
 
 
+def _is_plain_step(band: Band, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if band.built is not None or not needs_no_tracking(query, key, value):
+        return False
+    batch, _, q_length, _ = query.shape
+    return q_length == 1 and band.shape == (batch, 1, 1, key.shape[2]) and not _wide.is_too_wide(query, key, value)
+
+
 def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Band | Tensor | None, **arguments: Any
 ) -> tuple[Tensor, None]:
     """query, key and value are `[B, heads, S, D]`. Returns `[B, Sq, H, Dv]`, and no weights."""
     if "write_index" in arguments:  # generate_batch, when this function stands under one of transformers' own names
         return _batching.attend(module, query, key, value, attention_mask, **arguments)
-    band = attention_mask
-    if (
-        is_compiling()
-        or type(band) is not Band
-        or band.shape[2] != 1
-        or band.built is not None
-        or not _UNUSUAL.isdisjoint(arguments)
-    ):
+    band, get = attention_mask, arguments.get
+    if is_dynamo_compiling() or type(band) is not Band or not _UNUSUAL.isdisjoint(arguments):
         return _attend(module, query, key, value, band, arguments), None
-
-    # A decode step is bound by the host. A layer that is like the one before it skips all but the op.
-    get = arguments.get
-    layer = (
-        query.shape,
-        value.shape,
-        query.get_device(),
-        query.requires_grad,
-        get("scaling"),
-        get("softcap"),
-        get("dropout"),
-    )
-    if band.step is None or band.step[0] != layer:
-        if (query.shape[0], 1, query.shape[2], key.shape[2]) != band.shape or _wide.is_too_wide(query, key, value):
+    step, settings = band.step, (get("scaling"), get("softcap"), get("dropout"))
+    if step is None or not step.fits(query, key, value, settings):
+        if not _is_plain_step(band, query, key, value):
             return _attend(module, query, key, value, band, arguments), None
-        band.step = layer, band.options(query.device) | score_options(arguments | {"s_aux": None})
-    options = band.step[1] if (sinks := get("s_aux")) is None else band.step[1] | {"sinks": sinks}
-    return attn_ops.prefill(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **options), None
+        options = band.options(query.device) | score_options(arguments | {"s_aux": None})
+        band.step = step = Step((query, key, value), settings, options)
+    return step.attend(query, key, value, get("s_aux")), None

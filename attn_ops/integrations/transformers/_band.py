@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attn_ops.integrations.transformers._packing import ranges_of
+from attn_ops.integrations.transformers._step import Step
 
 _TENSORS = ("seq_starts", "seq_ends", "q_positions", "key_ranges", "attn_mask")
 
@@ -40,7 +41,7 @@ class Band:
     cu_seqlens: Tensor | None = None  # offsets into all B * S tokens, where the mask function packs
     padding: Tensor | None = None  # bool [B, up to Sk], as the model gave it; the options above already hide it
     built: Tensor | None = None  # the model may have written to it, so from then on it is the mask
-    step: tuple[tuple, dict[str, Any]] | None = None  # a decode step's first layer leaves its options for the others
+    step: Step | None = None  # left by a decode step's first layer, while the mask is not built
 
     ndim = 4
 
@@ -91,6 +92,7 @@ class Band:
         if self.built is None:
             zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
             self.built = zeros.masked_fill_(~self.visible(0, self.shape[2]), torch.finfo(self.dtype).min)
+            self.step = None
         return self.built
 
     def to(self, *args: Any, **options: Any) -> "Band | Tensor":
