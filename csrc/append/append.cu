@@ -100,8 +100,8 @@ INLINE void count_lengths(const AppendParams& p, int seq) {
 }
 
 // Along x, the CTAs take the sequences' lengths, then the rows of k and v, then those of q.
-extern "C" __global__ __launch_bounds__(Config::THREADS) void attn_ops_append(const
-                                                                              __grid_constant__ AppendParams params) {
+extern "C" __global__ void __launch_bounds__(Config::THREADS)
+    attn_ops_append(const __grid_constant__ AppendParams params) {
   pdl_launch_dependents();
   int cta = blockIdx.x - ceil_div<int>(params.batch, Config::THREADS);
   if (cta < 0) count_lengths(params, blockIdx.x * Config::THREADS + threadIdx.x);

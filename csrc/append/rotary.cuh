@@ -44,18 +44,21 @@ template <bool ALIGNED, bool INTERLEAVED> struct Rotation {
   template <class Row> INLINE void read_partners(const Row& row) {
     auto partner = [&](int i) { return row.from + (pair(i) + !is_second(i) * layout.pairs) * row.layout.source_dim; };
     if constexpr (INTERLEAVED) {
-    UNROLL for (int i = 0; i < 8; ++i) partners.bits[i] = row.source.bits[i ^ 1];
+      UNROLL for (int i = 0; i < 8; ++i)
+        partners.bits[i] = row.source.bits[i ^ 1];
     } else if constexpr (ALIGNED) {
       if (turns(0)) partners = *reinterpret_cast<const Vector<ELEMENT, 8>*>(partner(0));
     } else {
-      UNROLL for (int i = 0; i < 8; ++i) if (turns(i)) partners.bits[i] = *partner(i);
+      UNROLL for (int i = 0; i < 8; ++i)
+        if (turns(i)) partners.bits[i] = *partner(i);
     }
   }
 
   INLINE void read_angles(i64 position) {
     in_table = u64(position) < layout.rows;
     if (!in_table || !turns(0)) return;
-    const Bits<ANGLE>*cos_row = tensors.cos + position * layout.cos_row, *sin_row = tensors.sin + position * layout.sin_row;
+    const Bits<ANGLE>* cos_row = tensors.cos + position * layout.cos_row;
+    const Bits<ANGLE>* sin_row = tensors.sin + position * layout.sin_row;
     if constexpr (ALIGNED) {
       cos = *reinterpret_cast<const Vector<ANGLE, ANGLES>*>(cos_row + pair(0));
       sin = *reinterpret_cast<const Vector<ANGLE, ANGLES>*>(sin_row + pair(0));
@@ -71,7 +74,8 @@ template <bool ALIGNED, bool INTERLEAVED> struct Rotation {
   template <Dtype TYPE> INLINE void apply(Vector<TYPE, 8>& x) const {
     UNROLL for (int i = 0; i < 8; ++i) {
       if (!turns(i)) break;
-      Real along = real_of(x, i) * real_of(cos, i * ANGLES / 8), across = real_of(partners, i) * real_of(sin, i * ANGLES / 8);
+      Real along = real_of(x, i) * real_of(cos, i * ANGLES / 8);
+      Real across = real_of(partners, i) * real_of(sin, i * ANGLES / 8);
       Real turned = !in_table ? __int_as_float(0x7fc00000) : is_second(i) ? along + across : along - across;
       if constexpr (TYPE == Dtype::float64) x.bits[i] = __double_as_longlong(turned);
       else x.set(i, turned);

@@ -7,26 +7,27 @@
 #include "backward/sum_splits.cuh"
 #include "backward/writer.cuh"
 
-extern "C" __global__ __launch_bounds__(ROW_THREADS) void attn_ops_backward_begin(
-    const __grid_constant__ BackwardParams params) {
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    attn_ops_backward_begin(const __grid_constant__ BackwardParams params) {
   pdl_launch_dependents();
   pdl_wait();
   NO_UNROLL for (i64 i = i64(blockIdx.x) * ROW_THREADS + threadIdx.x; i < params.layout.counters;
-                 i += i64(gridDim.x) * ROW_THREADS)
+                  i += i64(gridDim.x) * ROW_THREADS)
     params.tensors.counters[i] = 0;
   __syncwarp();
   find_statistics(params);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS,
-                                        1) void attn_ops_backward(const __grid_constant__ BackwardParams params) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    attn_ops_backward(const __grid_constant__ BackwardParams params) {
   extern __shared__ __align__(1024) char storage[];
   BackwardShared& shared = *reinterpret_cast<BackwardShared*>(storage);
   int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     shared.job_wanted.init(1), shared.job_ring.init(1, 1 + WRITERS + CONSUMER_WARPS);
     shared.key_ring.init(1, CONSUMER_WARPS), shared.dq_ring.init(CONSUMER_WARPS, 1);
-    UNROLL for (Barrier& landed : shared.sums_landed) landed.init(1);
+    UNROLL for (Barrier& landed : shared.sums_landed)
+      landed.init(1);
     shared.query_ring.init(2, WIDE ? 1 : CONSUMER_WARPS);  // the producer arrives for its copies and for the statistics
     if constexpr (SPARSE) shared.step_ring.init(1, 1);
     fence_async_proxy();
@@ -47,8 +48,8 @@ extern "C" __global__ __launch_bounds__(THREADS,
   }
 }
 
-extern "C" __global__ __launch_bounds__(ROW_THREADS) void attn_ops_backward_sum_splits(
-    const __grid_constant__ BackwardParams params) {
+extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+    attn_ops_backward_sum_splits(const __grid_constant__ BackwardParams params) {
   pdl_launch_dependents();
   pdl_wait();
   i64 first = (i64(blockIdx.x) * ROW_THREADS + threadIdx.x) * 8;

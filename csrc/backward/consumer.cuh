@@ -8,8 +8,10 @@ INLINE void zero_unless(auto& a, auto& b, Range rows, int rank, auto kept) {
   NO_UNROLL for (int first = rows.first; first < rows.end; first += 16) {
     int row = first + threadIdx.x % 128 / 8, chunk = threadIdx.x % 8;
     if (kept(row)) continue;
-    UNROLL for (auto& panel : a.chunks) panel[row][chunk] = {};
-    UNROLL for (auto& panel : b.chunks) panel[row][chunk] = {};
+    UNROLL for (auto& panel : a.chunks)
+      panel[row][chunk] = {};
+    UNROLL for (auto& panel : b.chunks)
+      panel[row][chunk] = {};
   }
   fence_async_proxy();
   __syncwarp();

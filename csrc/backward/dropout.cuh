@@ -9,7 +9,7 @@ INLINE ScoreBits find_kept(const Problem& p, const Job& job, const Iteration& at
     int key = job.block * BLOCK_KEYS + first_key_of_thread();
     u32 columns[] = {job.dropout.column_hash(key), job.dropout.column_hash(key + 8)};
     u64 bits = 0;
-  UNROLL for (int first = TILE_ROWS - 32; first >= 0; first -= 32) {
+    UNROLL for (int first = TILE_ROWS - 32; first >= 0; first -= 32) {
       u32 hash = job.dropout.row_hash(at.head, at.query + first + lane_id()), sixteen = 0;
       UNROLL for (int i = 0; i < 16; ++i) {
         if (key_of(i)) continue;
@@ -19,7 +19,8 @@ INLINE ScoreBits find_kept(const Problem& p, const Job& job, const Iteration& at
       }
       bits = bits << 16 | sixteen;
     }
-    UNROLL for (int word = 0; word < TILE_ROWS / 64; ++word) kept.words[word] = bits >> 32 * word;
+    UNROLL for (int word = 0; word < TILE_ROWS / 64; ++word)
+      kept.words[word] = bits >> 32 * word;
     kept.pin();
   }
   return kept;

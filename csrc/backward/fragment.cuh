@@ -25,6 +25,7 @@ struct ScoreBits {
 
   // They are found while a product runs, and must not be put off until it has ended.
   INLINE void pin() {
-    UNROLL for (u32& word : words) asm volatile("" : "+r"(word));
+    UNROLL for (u32& word : words)
+      asm volatile("" : "+r"(word));
   }
 };

@@ -58,7 +58,8 @@ struct TileMask {
       UNROLL for (int first_row = 0; first_row < TILE_ROWS; first_row += 32 / MASK_CHUNKS) {
         const char* from = entries_of(first_row + row) + i64(first_key()) * bytes_of(MASK) + 16 * chunk;
         if (!Config::ALIGNED_MASK) from = chunk_of(from);
-        copy_async<16>(shared_address(staged(first_row, row, chunk)), params.layout.states.readable(params.problem, from), 16);
+        copy_async<16>(shared_address(staged(first_row, row, chunk)),
+                       params.layout.states.readable(params.problem, from), 16);
       }
     }
   }
@@ -99,7 +100,8 @@ struct TileMask {
     if constexpr (STAGED) {
       u32 pairs[4] = {}, row = shared_address(staged(16 * j, lane_id() / 16 * 8 + lane_id() % 8, lane_id() / 8 % 2));
       if (flags & Step::PARTIAL) load_matrices_transposed(pairs, row);
-      UNROLL for (int i = 0; i < 8; ++i) biases[i] = widen<MASK>(pairs[i / 2] >> i % 2 * 16);
+      UNROLL for (int i = 0; i < 8; ++i)
+        biases[i] = widen<MASK>(pairs[i / 2] >> i % 2 * 16);
     } else {
       UNROLL for (int i = 0; i < 8; ++i) {
         int key = min(first_key() + lane_id() / 4 + key_of(i), job.k_len - 1);

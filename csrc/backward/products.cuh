@@ -44,5 +44,6 @@ INLINE void start_dq(float (&dq)[COUNT], const BackwardShared& shared, u32 buffe
 }
 
 template <int COUNT> INLINE void zero(float (&sums)[COUNT]) {
-  UNROLL for (float& x : sums) x = 0;
+  UNROLL for (float& x : sums)
+    x = 0;
 }

@@ -101,7 +101,7 @@ template <class Memory, bool DK> struct OneGradient {
       wgmma_wait<0>();
       pin(grad_weights);
       named_sync(WEIGHTS_STORED, 256);
-    UNROLL for (int j = 0; j < TILE_ROWS / 8; ++j) {
+      UNROLL for (int j = 0; j < TILE_ROWS / 8; ++j) {
         float4 four = passed[j][lane_id()];
         s[4 * j] = four.x, s[4 * j + 1] = four.y, s[4 * j + 2] = four.z, s[4 * j + 3] = four.w;
       }

@@ -44,7 +44,8 @@ template <bool MASKED> INLINE void recompute_weights(Scores& s, PackedScores& we
       eight[i % 8] = weight, s[i] = weight * mod.derivative(layout, s[i]);
     }
     if constexpr (Config::EARLY_DV) {
-      UNROLL for (int m = 0; m < 4; ++m) weights[j][m] = pack_kept(lifted(eight[2 * m]), lifted(eight[2 * m + 1]));
+      UNROLL for (int m = 0; m < 4; ++m)
+        weights[j][m] = pack_kept(lifted(eight[2 * m]), lifted(eight[2 * m + 1]));
     }
   }
 }
@@ -94,7 +95,8 @@ INLINE void find_grad_scores(const Scores& s, const Scores& grad_weights, Packed
     UNROLL for (int m = 0; m < 4; ++m) {
       int i = 8 * j + 2 * m;
       grad_scores[j][m] = pack_pair<ELEMENT>(gradient(i), gradient(i + 1));
-      if constexpr (!Config::EARLY_DV) weights[j][m] = pack_pair<ELEMENT>(lifted(if_kept(s[i])), lifted(if_kept(s[i + 1])));
+      if constexpr (!Config::EARLY_DV)
+        weights[j][m] = pack_pair<ELEMENT>(lifted(if_kept(s[i])), lifted(if_kept(s[i + 1])));
     }
     if (j + 2 < TILE_ROWS / 16) delta.get(j + 2, deltas[j + 2]);
     store_sixteen(copy.chunks[j / 4] + first_key_of_warp(), j % 4, grad_scores[j]);

@@ -55,7 +55,8 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
       map.load(chunks[panel], landed, l2_policy(read_once), 64 * panel, y, z, w);
   }
   static INLINE void prefetch_to_l2(const TensorMap& map, int y, int z, int w) {
-    UNROLL for (int panel = 0; panel < COUNT; ++panel) map.prefetch_to_l2(64 * panel, y, z, w);
+    UNROLL for (int panel = 0; panel < COUNT; ++panel)
+      map.prefetch_to_l2(64 * panel, y, z, w);
   }
 };
 

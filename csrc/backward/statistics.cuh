@@ -33,7 +33,8 @@ INLINE int sequence_of_packed(const Problem& p, int token) {
 // For work that few rows need. The whole warp calls `run(lane)` for the first lane of each row that wants it.
 INLINE void for_each_row(bool wanted, auto run) {
   u32 lanes = __ballot_sync(ALL_LANES, wanted && lane_id() % ROW_LANES == 0);
-  NO_UNROLL for (; lanes; lanes &= lanes - 1) run(__ffs(lanes) - 1);
+  NO_UNROLL for (; lanes; lanes &= lanes - 1)
+    run(__ffs(lanes) - 1);
 }
 
 // A tile's first row stores the bounds of its `key_ranges`. `token` counts from the start of q.
@@ -78,7 +79,8 @@ struct RowProduct {
       int chunk = start + threadIdx.x % ROW_LANES;
       if (chunk >= V_DIM / 8) continue;
       Chunk a = static_cast<const Chunk*>(first)[chunk], b = second[chunk];
-      UNROLL for (int i = 0; i < 8; ++i) sum = fmaf(a.get(i), b.get(i), sum), zeros &= a.get(i) == 0;
+      UNROLL for (int i = 0; i < 8; ++i)
+        sum = fmaf(a.get(i), b.get(i), sum), zeros &= a.get(i) == 0;
     }
     sum = sum_over_lanes<1, ROW_LANES>(sum);
     if constexpr (Config::ATTN_MASK || Config::DROPOUT) zeros = !max_over_lanes<1, ROW_LANES>(!zeros);

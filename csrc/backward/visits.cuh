@@ -46,7 +46,8 @@ struct Visits {
     int iterations = 0, end = 0;
     NO_UNROLL for (int top = layout.group_size.divide(job.first_iteration); top >= lowest; top -= 128) {
       u32 visited = 0;
-      UNROLL for (int i = 0; i < 4; ++i) visited |= (state_at(max(top - 32 * i - lane_id(), lowest)) & BLOCK_SEEN) << i;
+      UNROLL for (int i = 0; i < 4; ++i)
+        visited |= (state_at(max(top - 32 * i - lane_id(), lowest)) & BLOCK_SEEN) << i;
       NO_UNROLL for (int tile = top - lane_id(); visited && tile >= lowest; visited >>= 1, tile -= 32) {
         if (!(visited & 1)) continue;
         int through = iterations_below(layout, job, tile + 1), own = through - iterations_below(layout, job, tile);

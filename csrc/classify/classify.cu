@@ -37,7 +37,8 @@ struct Findings {
   INLINE void add(const uint4& chunk, int first, int end) {
     const u32 words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
     auto from_byte = [](int byte) { return __funnelshift_lc(0, ~0u, 8 * max(byte, 0)); };
-    UNROLL for (int i = 0; i < 4; ++i) add(words[i], from_byte(first - 4 * i) & ~from_byte(end - 4 * i));
+    UNROLL for (int i = 0; i < 4; ++i)
+      add(words[i], from_byte(first - 4 * i) & ~from_byte(end - 4 * i));
   }
 };
 
@@ -50,7 +51,7 @@ INLINE uint4 load_chunk(const char* from, int row_bytes_left) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-extern "C" __global__ __launch_bounds__(256) void attn_ops_classify(const __grid_constant__ ClassifyParams params) {
+extern "C" __global__ void __launch_bounds__(256) attn_ops_classify(const __grid_constant__ ClassifyParams params) {
   const auto& [p, schedule] = params;
   auto take = [rest = int(blockIdx.x)](const Divisor& count) mutable {
     int before = rest;
@@ -70,7 +71,8 @@ extern "C" __global__ __launch_bounds__(256) void attn_ops_classify(const __grid
 
   Findings found;
   u8 state = 0;
-  NO_UNROLL for (int next = 0; next < chunks && state != (BLOCK_SEEN | BLOCK_PARTIAL); next += LOADS_AT_ONCE * blockDim.x) {
+  NO_UNROLL for (int next = 0; next < chunks && state != (BLOCK_SEEN | BLOCK_PARTIAL);
+                  next += LOADS_AT_ONCE * blockDim.x) {
     uint4 loaded[LOADS_AT_ONCE] = {};
     int starts[LOADS_AT_ONCE];  // of each chunk, counted from the block's first byte in its row
     UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i) {
@@ -80,7 +82,8 @@ extern "C" __global__ __launch_bounds__(256) void attn_ops_classify(const __grid
       starts[i] = index < chunks ? (index - row * schedule.row_chunks.value) * 16 - int(u64(first) % 16) : block_bytes;
       if (starts[i] < block_bytes) loaded[i] = load_chunk(first + starts[i], row_bytes - starts[i]);
     }
-    UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i) found.add(loaded[i], -starts[i], block_bytes - starts[i]);
+    UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i)
+      found.add(loaded[i], -starts[i], block_bytes - starts[i]);
     state = __syncthreads_or(found.seen) ? BLOCK_SEEN | (__syncthreads_or(found.changed) ? BLOCK_PARTIAL : 0) : 0;
   }
   if (threadIdx.x == 0) p.tensors.scratch[schedule.states.offset + blockIdx.x] = state;

@@ -57,8 +57,8 @@ struct Partial {
 };
 
 // Grid: (jobs, CTAs that share each job). The order of additions depends on the number of splits alone.
-extern "C" __global__ __launch_bounds__(Config::THREADS, Config::THREADS == 256 ? 5 : 2) void attn_ops_combine(
-    const __grid_constant__ CombineParams params) {
+extern "C" __global__ void __launch_bounds__(Config::THREADS, Config::THREADS == 256 ? 5 : 2)
+    attn_ops_combine(const __grid_constant__ CombineParams params) {
   const Problem& p = params.problem;
   pdl_launch_dependents();
   pdl_wait();
@@ -70,13 +70,15 @@ extern "C" __global__ __launch_bounds__(Config::THREADS, Config::THREADS == 256 
   // Enough threads share an item that all its splits are usually read at once: this kernel is nothing but latency.
   // They are lanes of a warp first, as long as a warp's loads stay wide, and then warps.
   int bits = params.schedule.in_order ? 0 : 32 - __clz((job.splits - 1) / LOADS_AT_ONCE);
-  int lane_bits = min(bits, Config::LANE_BITS), warp_bits = Config::LANE_BITS < 5 ? min(bits - lane_bits, 31 - __clz(WARPS)) : 0;
+  int lane_bits = min(bits, Config::LANE_BITS);
+  int warp_bits = Config::LANE_BITS < 5 ? min(bits - lane_bits, 31 - __clz(WARPS)) : 0;
   int warp = threadIdx.x / 32, sharer = warp & ((1 << warp_bits) - 1), warp_items = 32 >> lane_bits;
   int first_split = sharer << lane_bits | lane_id() >> (5 - lane_bits);
   bits = lane_bits + warp_bits;
 
   for (int first = begin; first < end; first += Config::THREADS >> bits) {
-    u32 item = first + (warp >> warp_bits) * warp_items + (lane_id() & (warp_items - 1)), column = item % ITEMS_PER_ROW * 4;
+    u32 item = first + (warp >> warp_bits) * warp_items + (lane_id() & (warp_items - 1));
+    u32 column = item % ITEMS_PER_ROW * 4;
     Row row(job.rows, job.pack, item / ITEMS_PER_ROW);
     bool exists = item < end && row.exists;
     float sink = exists ? sink_of(p, row.head) : 0;
@@ -86,15 +88,18 @@ extern "C" __global__ __launch_bounds__(Config::THREADS, Config::THREADS == 256 
       Partial splits[LOADS_AT_ONCE];
       UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i)
         if (int split = next + (i << bits); split < job.splits) splits[i].read(p, job, split, row.index, column);
-      UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i) total.add(splits[i]);
+      UNROLL for (int i = 0; i < LOADS_AT_ONCE; ++i)
+        total.add(splits[i]);
     }
-    NO_UNROLL for (int bit = warp_items; bit < 32; bit *= 2) total.add(total.of_lane(bit));
+    NO_UNROLL for (int bit = warp_items; bit < 32; bit *= 2)
+      total.add(total.of_lane(bit));
     if (warp_bits) {
       __shared__ alignas(Partial) char room[WARPS][sizeof(Partial) * (32 >> Config::LANE_BITS)];
       auto total_of = [&](int warp) -> Partial& { return reinterpret_cast<Partial*>(room[warp])[lane_id()]; };
       if (lane_id() < warp_items) total_of(warp) = total;
       __syncthreads();
-      NO_UNROLL for (int other = 1; !first_split && other < 1 << warp_bits; ++other) total.add(total_of(warp + other));
+      NO_UNROLL for (int other = 1; !first_split && other < 1 << warp_bits; ++other)
+        total.add(total_of(warp + other));
       __syncthreads();
     }
     if (!exists || first_split) continue;

@@ -19,6 +19,7 @@ struct EarlyKeys {
     auto [page, in_page] = p.tensors.block_table ? look_up_key(p, seq, key) : Place{seq, key};
     if (length.value() < max(key + 1, least_length)) return;
     const char* from = key_address(p.tensors.k + head * p.layout.k.head, p.layout.k, {valid_page(p, page), in_page});
-    UNROLL for (int byte = 0; byte < ROW_BYTES; byte += 64) prefetch_to_l2(from + byte);
+    UNROLL for (int byte = 0; byte < ROW_BYTES; byte += 64)
+      prefetch_to_l2(from + byte);
   }
 };

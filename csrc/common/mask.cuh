@@ -62,7 +62,8 @@ INLINE bool first_key_is_dead(const Problem& p, const Sequence& sequence, const 
     auto sees = [&](int n) { return p.tensors.draft_mask[p.layout.draft_mask(rows.seq, token, n)]; };
     if (sees(token - sequence.queries.first)) continue;  // itself, as is usual
     int n = sequence.queries.size();
-    NO_UNROLL while (n && !sees(n - 1)) --n;
+    NO_UNROLL while (n && !sees(n - 1))
+      --n;
     if (!n) return false;
   }
   return true;
@@ -90,14 +91,17 @@ template <class Config> struct RowMask {
     }
   }
 
-  template <int FIRST, int END> INLINE void read_draft(const Problem& p, int seq, const Sequence& sequence, const Row& row) {
+  template <int FIRST, int END>
+  INLINE void read_draft(const Problem& p, int seq, const Sequence& sequence, const Row& row) {
     const Visibility& keys = sequence.keys;
     const bool* entries = p.tensors.draft_mask + p.layout.draft_mask(seq, row.token, 0);
     int count = row.exists ? sequence.queries.size() : 0;
     draft_bits = 0;
-    _Pragma("unroll 4") for (int n = lane_id() % END / FIRST; n < count; n += END / FIRST)
+    _Pragma("unroll 4") for (int n = lane_id() % END / FIRST; n < count; n += END / FIRST) {
       draft_bits |= u64(entries[n * p.layout.draft_mask.head]) << n;
-    UNROLL for (int bit = FIRST; bit < END; bit *= 2) draft_bits |= __shfl_xor_sync(ALL_LANES, draft_bits, bit);
+    }
+    UNROLL for (int bit = FIRST; bit < END; bit *= 2)
+      draft_bits |= __shfl_xor_sync(ALL_LANES, draft_bits, bit);
     int behind = min(keys.window.first + __popcll(draft_bits) - 1, keys.position);
     seen = {max(keys.live.first, behind), keys.live.end};
   }

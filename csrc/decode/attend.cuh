@@ -30,9 +30,11 @@ struct Attention {
   // Returns the factor that undoes the scaling.
   static INLINE float to_float16(u32 (&row)[DIM / 16][2]) {
     QueryScale<ELEMENT> scale;
-    UNROLL for (int i = 0; i < DIM / 8; ++i) scale.measure(row[i / 2][i % 2]);
+    UNROLL for (int i = 0; i < DIM / 8; ++i)
+      scale.measure(row[i / 2][i % 2]);
     scale.choose();
-    UNROLL for (int i = 0; i < DIM / 8; ++i) row[i / 2][i % 2] = scale.to_float16(row[i / 2][i % 2]);
+    UNROLL for (int i = 0; i < DIM / 8; ++i)
+      row[i / 2][i % 2] = scale.to_float16(row[i / 2][i % 2]);
     return scale.down;
   }
 
@@ -50,7 +52,8 @@ struct Attention {
 
   INLINE void begin_split(const DecodeParams& params, const Sequence& sequence, const TileRows& rows, int kv_head) {
     const Problem& p = params.problem;
-    UNROLL for (int octet = 0; octet < OCTETS; ++octet) load_queries(params, rows, octet);
+    UNROLL for (int octet = 0; octet < OCTETS; ++octet)
+      load_queries(params, rows, octet);
     float k_scale = FP8 ? k_scale_of(p, kv_head) : 1;
     v_scale = FP8 ? v_scale_of(p, kv_head) : 1;
     reach = {FAR, 0}, first_draft_key = sequence.keys.position;
@@ -66,7 +69,8 @@ struct Attention {
         begin_scores(mods[octet][r], p, rows, sequence, row, fp8_scale);
         row_max[octet][r] = LOWEST, sum[octet][r] = 0;
       }
-      UNROLL for (int i = 0; i < V_DIM / 4; ++i) o[octet][i / 4][i % 4] = 0;
+      UNROLL for (int i = 0; i < V_DIM / 4; ++i)
+        o[octet][i / 4][i % 4] = 0;
     }
     reach = {__reduce_min_sync(ALL_LANES, reach.first), __reduce_max_sync(ALL_LANES, reach.end)};
   }
@@ -77,7 +81,8 @@ struct Attention {
       row_max[octet][r] = highest - old_max > MAX_SLACK ? highest : old_max;
       float rescale = exp2_fast(old_max - row_max[octet][r]);
       sum[octet][r] *= rescale;
-      UNROLL for (int i = 0; i < V_DIM / 8; ++i) o[octet][i / 2][i % 2 * 2 + r] *= rescale;
+      UNROLL for (int i = 0; i < V_DIM / 8; ++i)
+        o[octet][i / 2][i % 2 * 2 + r] *= rescale;
     }
   }
 
@@ -89,7 +94,8 @@ struct Attention {
     }
     float products[OCTETS][2][4] = {};  // two chains, to halve the wait
     block.k.read_by_key([&](int i, const u32(&keys)[4]) {
-      UNROLL for (int octet = 0; octet < OCTETS; ++octet) mma<OPERAND>(products[octet][i % 2], keys, q[octet][i]);
+      UNROLL for (int octet = 0; octet < OCTETS; ++octet)
+        mma<OPERAND>(products[octet][i % 2], keys, q[octet][i]);
     });
 
     u32 weights[OCTETS][2];
@@ -104,13 +110,15 @@ struct Attention {
         rises |= s[i] - row_max[octet][i % 2] > MAX_SLACK;
       }
       if (__any_sync(ALL_LANES, rises)) rescale(octet, s);
-      UNROLL for (int i = 0; i < 4; ++i) sum[octet][i % 2] += s[i] = exp2_fast(s[i] - row_max[octet][i % 2] + WEIGHT_SHIFT);
+      UNROLL for (int i = 0; i < 4; ++i)
+        sum[octet][i % 2] += s[i] = exp2_fast(s[i] - row_max[octet][i % 2] + WEIGHT_SHIFT);
       UNROLL for (int i = 0; i < 2; ++i)
         weights[octet][i] = transpose_matrix(pack_pair<OPERAND>(s[2 * i], s[2 * i + 1]));
     }
 
     block.v.read_by_column([&](int i, const u32(&values)[4]) {
-      UNROLL for (int octet = 0; octet < OCTETS; ++octet) mma<OPERAND>(o[octet][i], values, weights[octet]);
+      UNROLL for (int octet = 0; octet < OCTETS; ++octet)
+        mma<OPERAND>(o[octet][i], values, weights[octet]);
     });
   }
 };

@@ -51,7 +51,8 @@ template <int COLUMNS, bool ACROSS> struct KeyRows {
   }
 
   INLINE void zero_first_keys(int count) {
-    NO_UNROLL for (int i = lane_id(); i < count * PITCH / 16; i += 32) reinterpret_cast<uint4*>(bytes)[i] = {};
+    NO_UNROLL for (int i = lane_id(); i < count * PITCH / 16; i += 32)
+      reinterpret_cast<uint4*>(bytes)[i] = {};
   }
 
   // Calls `use(i, a)` with columns 16 * i onward as a[key][column]. In fp8, lane l's are 4 * (l % 4) to the next three.
@@ -59,11 +60,14 @@ template <int COLUMNS, bool ACROSS> struct KeyRows {
     UNROLL for (int i = 0; i < CHUNKS; i += 2) {
       u32 m[4];
       load_matrices(m, shared_address(bytes) + chunk(key_of_row(lane_id() % 16), lane_id() / 16, i));
-      if constexpr (!FP8) use(i / 2, m);
-      else UNROLL for (int half = 0; half < 2 && i + half < CHUNKS; ++half) {
-        u32 upper = m[2 * half], lower = m[2 * half + 1];
-        use(i + half, {fp8_to_float16_pair<STORED, 0, 1>(upper), fp8_to_float16_pair<STORED, 0, 1>(lower),
-                       fp8_to_float16_pair<STORED, 2, 3>(upper), fp8_to_float16_pair<STORED, 2, 3>(lower)});
+      if constexpr (!FP8) {
+        use(i / 2, m);
+      } else {
+        UNROLL for (int half = 0; half < 2 && i + half < CHUNKS; ++half) {
+          u32 upper = m[2 * half], lower = m[2 * half + 1];
+          use(i + half, {fp8_to_float16_pair<STORED, 0, 1>(upper), fp8_to_float16_pair<STORED, 0, 1>(lower),
+                         fp8_to_float16_pair<STORED, 2, 3>(upper), fp8_to_float16_pair<STORED, 2, 3>(lower)});
+        }
       }
     }
   }
@@ -73,11 +77,14 @@ template <int COLUMNS, bool ACROSS> struct KeyRows {
     UNROLL for (int i = 0; i < CHUNKS; i += 2) {
       u32 m[4];
       load_matrices_transposed(m, shared_address(bytes) + chunk(lane_id() % 16, lane_id() / 16, i));
-      if constexpr (!FP8) use(i / 2, {m[0], m[2], m[1], m[3]});
-      else UNROLL for (int half = 0; half < 2 && i + half < CHUNKS; ++half) {
-        u32 early = m[2 * half], late = m[2 * half + 1];  // two keys of two columns each
-        use(i + half, {fp8_to_float16_pair<STORED, 0, 2>(early), fp8_to_float16_pair<STORED, 1, 3>(early),
-                       fp8_to_float16_pair<STORED, 0, 2>(late), fp8_to_float16_pair<STORED, 1, 3>(late)});
+      if constexpr (!FP8) {
+        use(i / 2, {m[0], m[2], m[1], m[3]});
+      } else {
+        UNROLL for (int half = 0; half < 2 && i + half < CHUNKS; ++half) {
+          u32 early = m[2 * half], late = m[2 * half + 1];  // two keys of two columns each
+          use(i + half, {fp8_to_float16_pair<STORED, 0, 2>(early), fp8_to_float16_pair<STORED, 1, 3>(early),
+                         fp8_to_float16_pair<STORED, 0, 2>(late), fp8_to_float16_pair<STORED, 1, 3>(late)});
+        }
       }
     }
   }
@@ -100,17 +107,18 @@ struct ValueColumns {
     const char* from = source.key(head + u64(first_column) * strides.inner, strides, 8 * half);
     auto copy_columns = [&](int bytes) {
       UNROLL for (u32 i = 0; i < V_DIM; i += 16)
-        copy_async<HALF_BYTES>(to + offset(first_column, half) + i * 2 * HALF_BYTES,
-                                         from + u64(i) * strides.inner, bytes);
+        copy_async<HALF_BYTES>(to + offset(first_column, half) + i * 2 * HALF_BYTES, from + u64(i) * strides.inner,
+                               bytes);
     };
     if (source.live_keys >= BLOCK_KEYS) copy_columns(HALF_BYTES);  // a size known at compile time makes a cheaper copy
     else copy_columns(live_bytes);
   }
 
   INLINE void zero_first_keys(int count) {
-    NO_UNROLL for (int column = lane_id(); column < V_DIM; column += 32)
+    NO_UNROLL for (int column = lane_id(); column < V_DIM; column += 32) {
       NO_UNROLL for (int byte = 0; byte < count * STORED_BYTES; ++byte)
         bytes[offset(column, byte / HALF_BYTES) + byte % HALF_BYTES] = 0;
+    }
   }
 
   template <class Use> INLINE void read_by_column(Use use) const {
@@ -118,11 +126,14 @@ struct ValueColumns {
     UNROLL for (int i = 0; i < V_DIM / 16; i += FP8 ? 2 : 1) {
       u32 m[4];
       load_matrices(m, row + i * 16 * 2 * HALF_BYTES);
-      if constexpr (!FP8) use(i, m);
-      else UNROLL for (int half = 0; half < 2 && i + half < V_DIM / 16; ++half) {
-        u32 upper = m[2 * half], lower = m[2 * half + 1];
-        use(i + half, {fp8_to_float16_pair<STORED, 0, 1>(upper), fp8_to_float16_pair<STORED, 0, 1>(lower),
-                       fp8_to_float16_pair<STORED, 2, 3>(upper), fp8_to_float16_pair<STORED, 2, 3>(lower)});
+      if constexpr (!FP8) {
+        use(i, m);
+      } else {
+        UNROLL for (int half = 0; half < 2 && i + half < V_DIM / 16; ++half) {
+          u32 upper = m[2 * half], lower = m[2 * half + 1];
+          use(i + half, {fp8_to_float16_pair<STORED, 0, 1>(upper), fp8_to_float16_pair<STORED, 0, 1>(lower),
+                         fp8_to_float16_pair<STORED, 2, 3>(upper), fp8_to_float16_pair<STORED, 2, 3>(lower)});
+        }
       }
     }
   }

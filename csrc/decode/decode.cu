@@ -34,7 +34,8 @@ INLINE void attend_range(const DecodeParams& params, const Team& team, Fetcher& 
   }
 }
 
-extern "C" __global__ __launch_bounds__(MOST_THREADS, 1) void attn_ops_decode(const __grid_constant__ DecodeParams params) {
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
+    attn_ops_decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char storage[];
   __shared__ Split splits[MOST_THREADS / 32][SPLIT_RING];
   const DecodeSchedule& schedule = params.schedule;
@@ -44,7 +45,8 @@ extern "C" __global__ __launch_bounds__(MOST_THREADS, 1) void attn_ops_decode(co
   KeyValueBlock* stages = reinterpret_cast<KeyValueBlock*>(storage) + warp * STAGES;
   pdl_wait();
   pdl_launch_dependents();
-  if (threadIdx.x + 128 >= blockDim.x) schedule.early_keys.prefetch<128, DIM * STORED_BYTES>(params.problem, threadIdx.x % 128);
+  if (threadIdx.x + 128 >= blockDim.x)
+    schedule.early_keys.prefetch<128, DIM * STORED_BYTES>(params.problem, threadIdx.x % 128);
   __syncwarp();
   Fetcher fetcher{params, team, splits[warp], find_range(params, team)};
   if (team.range < schedule.stream_k.ranges.value) attend_range(params, team, fetcher, stages);

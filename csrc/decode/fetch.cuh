@@ -34,7 +34,8 @@ struct Fetcher {
     if (at.done) return;
     int row = row_of_split(params.schedule, team, at);
     if (lane_id() == 0)
-      split = {at.end_iteration - at.iteration, first_key(), row, at.iteration, at.work.iterations, rows, at.work.sequence};
+      split = {
+          at.end_iteration - at.iteration, first_key(), row, at.iteration, at.work.iterations, rows, at.work.sequence};
     if (team.member == TEAM_WARPS - 1) prefetch_queries(rows);
   }
 

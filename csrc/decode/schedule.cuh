@@ -116,7 +116,8 @@ INLINE Cursor find_range(const DecodeParams& params, const Team& team) {
 }
 
 INLINE int invariant_job(const DecodeSchedule& schedule, int seq, int pass, int head_set) {
-  return ((seq - schedule.stream_k.sequences.first) * schedule.split_passes + pass) * schedule.head_sets.value + head_set;
+  return ((seq - schedule.stream_k.sequences.first) * schedule.split_passes + pass) * schedule.head_sets.value +
+         head_set;
 }
 INLINE int invariant_row(const DecodeSchedule& schedule, int job, int split) {
   return schedule.stream_k.first_row + (job * schedule.max_splits + split) * schedule.stream_k.partial_rows;
@@ -159,8 +160,13 @@ INLINE void write_invariant_jobs(const DecodeParams& params) {
     int seq = schedule.stream_k.sequences.first + tile / schedule.split_passes, pass = tile % schedule.split_passes;
     DecodeWork work = read_work(params, seq);
     int splits = ceil_div(work.iterations, work.invariant_split_iterations(schedule));
-    jobs(params.problem)[index] = {
-        rows_of(params, work, seq, pass, head_set), schedule.pack, pass < work.passes && splits > 1 ? splits : 0,
-        invariant_row(schedule, index, 0), invariant_row(schedule, index, 1), schedule.stream_k.partial_rows, 0, 1};
+    jobs(params.problem)[index] = {rows_of(params, work, seq, pass, head_set),
+                                   schedule.pack,
+                                   pass < work.passes && splits > 1 ? splits : 0,
+                                   invariant_row(schedule, index, 0),
+                                   invariant_row(schedule, index, 1),
+                                   schedule.stream_k.partial_rows,
+                                   0,
+                                   1};
   }
 }

@@ -17,7 +17,8 @@ INLINE void store_row(const DecodeParams& params, const Split& split, const Row&
                       float2 (*maxima_and_sums)[8], float v_scale) {
   const Problem& p = params.problem;
   float weights[TEAM_WARPS], row_max = LOWEST, sum = 0, factor = v_scale;
-  UNROLL for (int member = 0; member < TEAM_WARPS; ++member) row_max = fmaxf(row_max, maxima_and_sums[member][row.index % 8].x);
+  UNROLL for (int member = 0; member < TEAM_WARPS; ++member)
+    row_max = fmaxf(row_max, maxima_and_sums[member][row.index % 8].x);
   UNROLL for (int member = 0; member < TEAM_WARPS; ++member) {
     float2 part = maxima_and_sums[member][row.index % 8];
     weights[member] = exp2_fast(part.x - row_max), sum = fmaf(part.y, weights[member], sum);
@@ -41,7 +42,8 @@ INLINE void store_row(const DecodeParams& params, const Split& split, const Row&
     UNROLL for (int member = 0; member < TEAM_WARPS; ++member) {
       float4 part = quad_of(spent + member * STAGES, row.index % 8, quad);
       float values[4] = {part.x, part.y, part.z, part.w};
-      UNROLL for (int i = 0; i < 4; ++i) total[i] = fmaf(values[i], weights[member], total[i]);
+      UNROLL for (int i = 0; i < 4; ++i)
+        total[i] = fmaf(values[i], weights[member], total[i]);
     }
     UNROLL for (int i = 0; i < 4; ++i) {
       u32 column = quad / 8 * 32 + i / 2 * 16 + Values::column_of_row(quad % 8 + i % 2 * 8);
@@ -61,7 +63,7 @@ INLINE void store_split(const DecodeParams& params, const Team& team, const Spli
     if (8 * octet >= rows) break;
     UNROLL for (int r = 0; r < 2; ++r) {
       UNROLL for (int i = 0; i < V_DIM / 16; i += 2) {
-        const float(&low)[4] = attention.o[octet][i], (&high)[4] = attention.o[octet][min(i + 1, V_DIM / 16 - 1)];
+        const float (&low)[4] = attention.o[octet][i], (&high)[4] = attention.o[octet][min(i + 1, V_DIM / 16 - 1)];
         quad_of(spent, row_of_lane(0, r), 4 * i + lane_id() / 4) = {low[r], low[r + 2], high[r], high[r + 2]};
       }
       float sum = sum_over_lanes<4, 32>(attention.sum[octet][r]);

@@ -6,8 +6,8 @@
 
 constexpr int SCORE_REGISTERS = 184, OUTPUT_REGISTERS = 160, CLUSTER_CTAS = Config::PAIRED ? 2 : 1;
 
-extern "C" __global__ __launch_bounds__(THREADS, 1)
-    __cluster_dims__(CLUSTER_CTAS, 1, 1) void attn_ops_mla(const __grid_constant__ MlaParams params) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER_CTAS, 1, 1)
+    attn_ops_mla(const __grid_constant__ MlaParams params) {
   extern __shared__ __align__(1024) char storage[];
   MlaShared& shared = *reinterpret_cast<MlaShared*>(storage);
   int warp = uniform(threadIdx.x / 32);

@@ -16,9 +16,11 @@ struct OutputWarps {
     u32 thread = thread_now();
     wait_until_scored(use);
     float rescale[2];
-    UNROLL for (int r = 0; r < 2; ++r) rescale[r] = shared.rescales[use % STAGES][index_of_row(r, thread)].value();
+    UNROLL for (int r = 0; r < 2; ++r)
+      rescale[r] = shared.rescales[use % STAGES][index_of_row(r, thread)].value();
     if (!is_zero && __any_sync(ALL_LANES, rescale[0] != 1 | rescale[1] != 1)) {
-      UNROLL for (int i = 0; i < HALF_COLUMNS / 2; ++i) o[i] *= rescale[row_of(i)];
+      UNROLL for (int i = 0; i < HALF_COLUMNS / 2; ++i)
+        o[i] *= rescale[row_of(i)];
     }
     auto stage = SharedMatrix(shared.stages, PANEL_BYTES, OCTET_BYTES) + use % STAGES * sizeof(Stage);
     SharedMatrix weights = stage + ROTARY_PANEL * PANEL_BYTES;
@@ -40,7 +42,8 @@ struct OutputWarps {
     producer.load_guess();
     shared.wait_for_tile(0);
     if (!uniform(shared.first_use)) {
-      UNROLL for (u32 use = 0; use < GUESSED_USES; ++use) producer.lookups.next(params, shared, warp);
+      UNROLL for (u32 use = 0; use < GUESSED_USES; ++use)
+        producer.lookups.next(params, shared, warp);
     }
 
     u32 tile_number = 0;

@@ -145,12 +145,13 @@ struct Producer {
     }
   }
 
-  // The queries and first block of the CTA's fixed part, after one round trip for the length and the table. If the batch
-  // takes stream-K instead, this keeps DRAM busy, and leaves them in L2 for whichever CTA they fall to.
+  // The queries and first block of the CTA's fixed part, after one round trip for the length and the table. If the
+  // batch takes stream-K instead, this keeps DRAM busy, and leaves them in L2 for whichever CTA they fall to.
   INLINE void load_guess() {
     const auto& [_, p, schedule] = params;
     FixedPart part(schedule, blockIdx.x);
-    int index = 8 * warp + thread_now() % 32 / 4, key = part.part * BLOCK_KEYS + index, seq = min(part.seq, p.layout.batch - 1);
+    int index = 8 * warp + thread_now() % 32 / 4, key = part.part * BLOCK_KEYS + index;
+    int seq = min(part.seq, p.layout.batch - 1);
     int most = part.seq == seq && !p.layout.has_bounds ? p.layout.capacity : 0;
     Index length = p.layout.seq_lens.load(p.tensors.seq_lens, seq, most);
     Place place = p.tensors.block_table && key < most ? look_up_key(p, seq, key) : Place{seq, key};

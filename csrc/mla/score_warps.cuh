@@ -45,7 +45,8 @@ struct ScoreWarps {
     u32 m[4];
     _Pragma("unroll 12") for (int step = 0; step < STEPS; ++step) {
       load_matrices(m, queries(step, thread));
-      UNROLL for (int i = 0; i < 4; ++i) scales[i % 2].measure(m[i]);
+      UNROLL for (int i = 0; i < 4; ++i)
+        scales[i % 2].measure(m[i]);
     }
     float k_scale = k_scale_of(params.problem, 0);
     UNROLL for (int r = 0; r < 2; ++r) {
@@ -54,9 +55,12 @@ struct ScoreWarps {
     }
     NO_UNROLL for (int first = 0; first < STEPS; first += 4) {
       u32 panel[4][4];
-      UNROLL for (int step = 0; step < 4; ++step) load_matrices(panel[step], queries(first + step, thread));
-      UNROLL for (int i = 0; i < 16; ++i) panel[i / 4][i % 4] = scales[i % 2].to_float16(panel[i / 4][i % 4]);
-      UNROLL for (int step = 0; step < 4; ++step) store_matrices(queries(first + step, thread), panel[step]);
+      UNROLL for (int step = 0; step < 4; ++step)
+        load_matrices(panel[step], queries(first + step, thread));
+      UNROLL for (int i = 0; i < 16; ++i)
+        panel[i / 4][i % 4] = scales[i % 2].to_float16(panel[i / 4][i % 4]);
+      UNROLL for (int step = 0; step < 4; ++step)
+        store_matrices(queries(first + step, thread), panel[step]);
     }
     __syncwarp();
   }
@@ -70,13 +74,15 @@ struct ScoreWarps {
       begin_scores(mods[r], params.problem, tile.rows, tile.sequence, row(tile, r), fp8_scale[r]);
       row_max[r] = LOWEST, sum[r] = 0;
     }
-    UNROLL for (int step = HELD_STEPS; step < STEPS; ++step) load_matrices(q[step - HELD_STEPS], queries(step, thread));
+    UNROLL for (int step = HELD_STEPS; step < STEPS; ++step)
+      load_matrices(q[step - HELD_STEPS], queries(step, thread));
     uint4* spare = shared.spare_queries[thread / 32 * 2 + thread / 8 % 2][thread / 16 % 2] + thread % 8;
     store_matrices(shared_address(spare), q[0]);
     UNROLL for (int step = 0; step < 4; ++step) {
-store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step, thread), q[1 + step]);
-}
-    UNROLL for (int step = 0; step < HELD_STEPS; ++step) load_matrices(q[step], queries(step, thread));
+      store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step, thread), q[1 + step]);
+    }
+    UNROLL for (int step = 0; step < HELD_STEPS; ++step)
+      load_matrices(q[step], queries(step, thread));
     fence_async_proxy();
     named_sync(SCORE_WARPS_MEET, 128);
     ++use;
@@ -122,7 +128,8 @@ store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step, thread), q[1 +
     wgmma_fence();
     auto keys = [&](int step) { return k + (step / 4 * PANEL_BYTES + step % 4 * 32); };
     wgmma<OPERAND, 0>(s, SharedMatrix(shared.spare_queries, 128, 256, false), keys(HELD_STEPS), 0);
-    UNROLL for (int i = 0; i < 4; ++i) wgmma<OPERAND, 0>(s, rotary + i * 32, keys(V_DIM / 16 + i), 1);
+    UNROLL for (int i = 0; i < 4; ++i)
+      wgmma<OPERAND, 0>(s, rotary + i * 32, keys(V_DIM / 16 + i), 1);
     UNROLL for (int i = 0; i < HELD_STEPS; ++i) {
       if (i == Config::HANDOVER) scored.arrive_once(holds_back);
       wgmma<OPERAND, 0>(s, q[i], keys(i), 1);
@@ -150,12 +157,14 @@ store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step, thread), q[1 +
         row_max[r] = rise == 127 ? of_row : row_max[r] + rise, sum[r] *= rescales[r].value();
       }
     }
-    UNROLL for (int r = 0; r < 2; ++r) shared.rescales[use % STAGES][index_of_row(r)] = rescales[r];
+    UNROLL for (int r = 0; r < 2; ++r)
+      shared.rescales[use % STAGES][index_of_row(r)] = rescales[r];
   }
 
   INLINE void write_weights(const float (&offset)[2], float (&scale)[2]) {
     float shift[2];
-    UNROLL for (int r = 0; r < 2; ++r) shift[r] = fmaf(offset[r], scale[r], Config::WEIGHT_SHIFT - row_max[r]);
+    UNROLL for (int r = 0; r < 2; ++r)
+      shift[r] = fmaf(offset[r], scale[r], Config::WEIGHT_SHIFT - row_max[r]);
     if (__any_sync(ALL_LANES, fmaxf(fabsf(row_max[0]), fabsf(row_max[1])) > HUGE_MAX)) {
       UNROLL for (int r = 0; r < 2; ++r) {
         if (fabsf(row_max[r]) <= HUGE_MAX) continue;
@@ -184,13 +193,14 @@ store_matrices(matrices(shared.rotary_queries, PANEL_BYTES, step, thread), q[1 +
     multiply();
     float offset[2], scale[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-offset[r] = mods[r].offset(first_key + lane_column()), scale[r] = mods[r].pending_scale(layout);
-}
+      offset[r] = mods[r].offset(first_key + lane_column()), scale[r] = mods[r].pending_scale(layout);
+    }
     UNROLL for (int i = 0; i < SCORES; ++i) {
-s[i] = mods[row_of(i)].folded(layout, s[i], first_key + lane_column(), column_of(i));
-}
+      s[i] = mods[row_of(i)].folded(layout, s[i], first_key + lane_column(), column_of(i));
+    }
     if (edge) {
-      UNROLL for (int i = 0; i < SCORES; ++i) s[i] = visible >> i & 1 ? s[i] : MINUS_INFINITY;
+      UNROLL for (int i = 0; i < SCORES; ++i)
+        s[i] = visible >> i & 1 ? s[i] : MINUS_INFINITY;
     }
     move_row_max(offset, scale);
     write_weights(offset, scale);
@@ -201,7 +211,8 @@ s[i] = mods[row_of(i)].folded(layout, s[i], first_key + lane_column(), column_of
     fence_async_proxy();
     __syncwarp();
     shared.scored[(use - 1) % STAGES].arrive_once();
-    UNROLL for (float& x : sum) x = sum_over_lanes<1, 4>(x);
+    UNROLL for (float& x : sum)
+      x = sum_over_lanes<1, 4>(x);
     if (u32 thread = thread_now(), r = thread % 4; r < 2) {
       int index = index_of_row(r, thread);
       shared.endings()[index] = end_row(params, tile, index, r ? row_max[1] : row_max[0], r ? sum[1] : sum[0]);

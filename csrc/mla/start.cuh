@@ -7,7 +7,8 @@ constexpr int BARRIER_WARP = 2, FIXED_PART_WARP = 3;
 
 INLINE void set_up_barriers(const MlaParams& params, MlaShared& shared) {
   if (Config::TMA) params.k.prefetch();
-  UNROLL for (Barrier& ready : shared.tile_ready) ready.init(1);
+  UNROLL for (Barrier& ready : shared.tile_ready)
+    ready.init(1);
   UNROLL for (u32 stage = 0; stage < STAGES; ++stage) {
     shared.landed[stage].init(OUTPUT_WARPS), shared.scored[stage].init(4);
   }

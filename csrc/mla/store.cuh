@@ -27,8 +27,8 @@ struct TileStore {
     char* row = staging + lane / 4 * PARTIAL_ROW_BYTES;
     const float* from = earlier.weighted_values + first_column() + lane % 4 * 4;
     UNROLL for (int i = 0; i < HALF_COLUMNS / 16; ++i) {
-copy_async<16>(shared_address(row) + lane % 4 * 16 + 64 * i, from + 16 * i, 16);
-}
+      copy_async<16>(shared_address(row) + lane % 4 * 16 + 64 * i, from + 16 * i, 16);
+    }
     if (__any_sync(ALL_LANES, rescale.later != 1)) {
       UNROLL for (int i = 0; i < HALF_COLUMNS / 2; ++i)
         if (row_of(i) == r) o[i] *= rescale.later;
@@ -48,7 +48,8 @@ copy_async<16>(shared_address(row) + lane % 4 * 16 + 64 * i, from + 16 * i, 16);
     auto partial = [&](int index) { return &partial_row<Config>(params.problem, tile.partial_row + index); };
     int first_row = warp % 4 * 16 + 8 * r, rows = tile.rows.tokens * params.schedule.pack.value;
     float2* pairs = reinterpret_cast<float2*>(staging + lane / 4 * PARTIAL_ROW_BYTES) + lane % 4;
-    UNROLL for (int j = 0; j < HALF_COLUMNS / 8; ++j) pairs[4 * j] = {o[4 * j + 2 * r], o[4 * j + 2 * r + 1]};
+    UNROLL for (int j = 0; j < HALF_COLUMNS / 8; ++j)
+      pairs[4 * j] = {o[4 * j + 2 * r], o[4 * j + 2 * r + 1]};
     __syncwarp();
     auto from = reinterpret_cast<const float4*>(staging) + lane;
     auto to = reinterpret_cast<float4*>(partial(first_row)->weighted_values + first_column()) + lane;
@@ -64,7 +65,8 @@ copy_async<16>(shared_address(row) + lane % 4 * 16 + 64 * i, from + 16 * i, 16);
   // `mine` is for the upper of the thread's rows in even lanes, and for the lower in odd ones.
   INLINE void scale_partial(const Output& o, const RowEnding& mine, float (&factors)[2]) const {
     float sums[4] = {};
-    UNROLL for (int i = 0; i < HALF_COLUMNS / 2; ++i) sums[i % 4] += fabsf(o[i]);
+    UNROLL for (int i = 0; i < HALF_COLUMNS / 2; ++i)
+      sums[i % 4] += fabsf(o[i]);
     Float16Scale upper(sum_over_lanes<1, 4>(sums[0] + sums[1])), lower(sum_over_lanes<1, 4>(sums[2] + sums[3]));
     auto sector = reinterpret_cast<float4*>(reinterpret_cast<NarrowRow*>(mine.to)->halves + warp / 4);
     float scale = lane % 2 ? lower.down : upper.down;
@@ -75,18 +77,20 @@ copy_async<16>(shared_address(row) + lane % 4 * 16 + 64 * i, from + 16 * i, 16);
   template <Dtype TYPE> INLINE void stage(const Output& o, int line, char* staging) const {
     UNROLL for (int step = 4 * line; step < 4 * line + 4; ++step) {
       u32 pairs[4];
-      UNROLL for (int m = 0; m < 4; ++m) pairs[m] = pack_pair<TYPE>(o[8 * step + 2 * m], o[8 * step + 2 * m + 1]);
+      UNROLL for (int m = 0; m < 4; ++m)
+        pairs[m] = pack_pair<TYPE>(o[8 * step + 2 * m], o[8 * step + 2 * m + 1]);
       store_matrices(shared_address(staging) + lane % 16 * ROW_BYTES + lane / 16 * 16 + 32 * step, pairs);
     }
   }
 
-  // A cache line of each row at a time, so that the first are on their way while the rest are rounded. Eight lanes write
-  // each.
+  // A cache line of each row at a time, so that the first are on their way while the rest are rounded. Eight lanes
+  // write each.
   INLINE void store(Output& o, bool is_partial, const float (&factors)[2], u16* to, char* staging) const {
     uint4* rows[4];
     bool exists[4];
     UNROLL for (int line = 0; line < HALF_COLUMNS / 64; ++line) {
-      UNROLL for (int i = 32 * line; i < 32 * line + 32; ++i) o[i] *= factors[row_of(i)];
+      UNROLL for (int i = 32 * line; i < 32 * line + 32; ++i)
+        o[i] *= factors[row_of(i)];
       if (is_partial) stage<Dtype::float16>(o, line, staging);
       else stage<ELEMENT>(o, line, staging);
       __syncwarp();
@@ -113,13 +117,16 @@ copy_async<16>(shared_address(row) + lane % 4 * 16 + 64 * i, from + 16 * i, 16);
     named_arrive(ENDINGS_TAKEN, THREADS);
     if constexpr (FP8) {
       float v_scale = v_scale_of(params.problem, 0);
-      UNROLL for (float& x : o) x *= v_scale;
+      UNROLL for (float& x : o)
+        x *= v_scale;
     }
     if (Config::INVARIANT && uniform(tile.earlier_row)) {
-      UNROLL for (int r = 0; r < 2; ++r) add_earlier_splits(o, r, both[r], staging);
+      UNROLL for (int r = 0; r < 2; ++r)
+        add_earlier_splits(o, r, both[r], staging);
     }
     if (Config::INVARIANT && is_partial) {
-      UNROLL for (int r = 0; r < 2; ++r) to_wide_scratch(o, r, staging);
+      UNROLL for (int r = 0; r < 2; ++r)
+        to_wide_scratch(o, r, staging);
     } else if (has_rows) {
       float factors[2] = {both[0].factor, both[1].factor};
       if (is_partial) scale_partial(o, mine, factors);

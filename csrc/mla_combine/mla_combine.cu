@@ -14,7 +14,8 @@ INLINE void team_sync() { named_sync(1 + threadIdx.x / TEAM_THREADS, TEAM_THREAD
 // Over the 2^bits adjacent threads that have the splits of one line. `of_warps` is in shared memory.
 template <class Op> INLINE float over_splits(float x, int bits, float (&of_warps)[WARPS], Op op) {
   auto over_lanes = [&](int lane_bits) {
-  NO_UNROLL for (int gap = 1; gap < 1 << lane_bits; gap *= 2) x = op(x, __shfl_xor_sync(ALL_LANES, x, gap));
+    NO_UNROLL for (int gap = 1; gap < 1 << lane_bits; gap *= 2)
+      x = op(x, __shfl_xor_sync(ALL_LANES, x, gap));
   };
   over_lanes(min(bits, 5));
   if (bits <= 5) return x;
@@ -38,7 +39,8 @@ struct alignas(16) Columns {
   // Leaves the total in the first eight of the 2^bits threads.
   INLINE void add_other_threads(int bits) {
     NO_UNROLL for (int gap = 8; gap < min(1 << bits, 32); gap *= 2) {
-      UNROLL for (float& x : values) x += __shfl_xor_sync(ALL_LANES, x, gap);
+      UNROLL for (float& x : values)
+        x += __shfl_xor_sync(ALL_LANES, x, gap);
     }
     if (bits <= 5) return;
     __shared__ Columns of_warps[WARPS][8];
@@ -46,7 +48,8 @@ struct alignas(16) Columns {
     team_sync();
     NO_UNROLL for (int other = 1; other < 1 << (bits - 5); ++other) {
       Columns theirs = of_warps[threadIdx.x / 32 ^ other][lane_id() % 8];
-      UNROLL for (int i = 0; i < 8; ++i) values[i] += theirs.values[i];
+      UNROLL for (int i = 0; i < 8; ++i)
+        values[i] += theirs.values[i];
     }
   }
 
@@ -60,8 +63,8 @@ struct alignas(16) Columns {
 
 // A tile has a job for each split but one, so a job has at most 4 teams' worth of slots. An SM reads only so fast, and
 // the first jobs and teams are the busiest. So a CTA fills an SM, and a job's teams are spread evenly round the grid.
-extern "C" __global__ __launch_bounds__(Config::THREADS, 1) void attn_ops_mla_combine(
-    const __grid_constant__ Problem p) {
+extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
+    attn_ops_mla_combine(const __grid_constant__ Problem p) {
   pdl_launch_dependents();
   u32 team = uniform(threadIdx.x / TEAM_THREADS);
   u32 index = (blockIdx.x + gridDim.x * (team % 2 * 2 + team / 2) / 4) % gridDim.x;

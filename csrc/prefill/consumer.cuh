@@ -21,7 +21,8 @@ INLINE void scale_queries(QueryPanels& panels, Queries& q, float k_scale, float 
   QueryScale<ELEMENT> scales[2];
   UNROLL for (int i = 0; i < DIM / 16; ++i) {
     if (!Config::Q_IN_REGISTERS) load_matrices(q[i], query_address(panels, i));
-    UNROLL for (int j = 0; j < 4; ++j) scales[j % 2].measure(q[i][j]);
+    UNROLL for (int j = 0; j < 4; ++j)
+      scales[j % 2].measure(q[i][j]);
   }
   UNROLL for (int r = 0; r < 2; ++r) {
     scales[r].choose();
@@ -29,7 +30,8 @@ INLINE void scale_queries(QueryPanels& panels, Queries& q, float k_scale, float 
   }
   UNROLL for (int i = 0; i < DIM / 16; ++i) {
     if (!Config::Q_IN_REGISTERS) load_matrices(q[i], query_address(panels, i));
-    UNROLL for (int j = 0; j < 4; ++j) q[i][j] = scales[j % 2].to_float16(q[i][j]);
+    UNROLL for (int j = 0; j < 4; ++j)
+      q[i][j] = scales[j % 2].to_float16(q[i][j]);
     if (!Config::Q_IN_REGISTERS) store_matrices(query_address(panels, i), q[i]);
   }
   if (!Config::Q_IN_REGISTERS) fence_async_proxy();
@@ -82,11 +84,13 @@ struct Consumer {
     float fp8_scale[2] = {1, 1};
     QueryPanels& panels = shared.q[tile_number % Q_STAGES];
     if constexpr (Config::Q_IN_REGISTERS) {
-      UNROLL for (int i = 0; i < DIM / 16; ++i) load_matrices(queries[i], query_address(panels, i));
+      UNROLL for (int i = 0; i < DIM / 16; ++i)
+        load_matrices(queries[i], query_address(panels, i));
       __syncwarp();
       shared.q_ring.release(tile_number);
     }
-    if (FP8 && row_of_warp_exists(tile)) scale_queries(panels, queries, k_scale_of(params.problem, tile.kv_head), fp8_scale);
+    if (FP8 && row_of_warp_exists(tile))
+      scale_queries(panels, queries, k_scale_of(params.problem, tile.kv_head), fp8_scale);
     UNROLL for (int r = 0; r < 2; ++r)
       begin_scores(mods[r], params.problem, tile.rows, tile.sequence, row_of_thread(tile, r), fp8_scale[r]);
     if constexpr (Config::DROPOUT) dropout.begin_tile(params.problem, tile);
@@ -165,7 +169,8 @@ struct Consumer {
     if (__builtin_expect(first_key < clear.first || first_key > clear.end, FIRST))
       mask_scores(s, params.problem, shared.tile(tile_number), first_key);
     if constexpr (FIRST) {
-      UNROLL for (int r = 0; r < 2; ++r) softmax.scale[r] = ADDITIVE ? LOG2_E : mods[r].pending_scale(layout);
+      UNROLL for (int r = 0; r < 2; ++r)
+        softmax.scale[r] = ADDITIVE ? LOG2_E : mods[r].pending_scale(layout);
       softmax.find_row_max(s, offset);
     }
   }
@@ -211,7 +216,8 @@ struct Consumer {
     multiply<true>();
     wait_for_output();
     OutputStore store = finished.begin_store(o, staging());
-    softmax.exponentiate_below_max(s, offset, weights, softmax.sum, [&](int part) { store.run(part, BLOCK_KEYS / 16); });
+    softmax.exponentiate_below_max(s, offset, weights, softmax.sum,
+                                   [&](int part) { store.run(part, BLOCK_KEYS / 16); });
     __syncwarp();  // or the compiler takes the loops around this for divergent, and gives up its uniform registers
     end_block<true>();
   }
@@ -228,7 +234,8 @@ struct Consumer {
   INLINE void run_pipeline() {
     fill_pipeline();
     while (true) {
-      NO_UNROLL while (blocks_left) iterate_within_tile();
+      NO_UNROLL while (blocks_left)
+        iterate_within_tile();
       FinishedTile finished(params.problem, shared.tile(tile_number++), softmax);
       if (!begin_tile()) return drain_pipeline(finished);
       iterate_across_tiles(finished);

@@ -38,9 +38,11 @@ template <int COLUMNS, bool ACROSS> struct GatheredRows {
       const char* from = (ACROSS ? keys.address : keys.address_of(key)) + first_piece * stride;
       UNROLL for (int i = 0; i < EACH; ++i) {
         u32 ahead = i * LANES * CHUNKS;  // in chunks
-        u32 to = ahead / 8 * Operand<1>::PANEL_STRIDE + (warp * WARP_KEYS + key) * PANEL_ROW_BYTES + swizzled(key, first_piece * CHUNKS + ahead % 8);
+        u32 to = ahead / 8 * Operand<1>::PANEL_STRIDE + (warp * WARP_KEYS + key) * PANEL_ROW_BYTES +
+                 swizzled(key, first_piece * CHUNKS + ahead % 8);
         // Past a row's end it still lies inside the panel.
-        int bytes = 16 * (i + 1) * LANES <= ROW_BYTES ? 16 : clamp<int>(ROW_BYTES - 16 * (first_piece + i * LANES), 0, 16);
+        int bytes =
+            16 * (i + 1) * LANES <= ROW_BYTES ? 16 : clamp<int>(ROW_BYTES - 16 * (first_piece + i * LANES), 0, 16);
         visit(pass * EACH + i, to, from + i * LANES * stride, keys.is_live(key) ? bytes : 0);
       }
     }
@@ -62,7 +64,8 @@ struct GatheredColumns {
       int live_bytes = key + 8 > keys.live.first ? clamp(keys.live.end - key, 0, 8) * STORED_BYTES : 0;
       const char* from = keys.address_of(key) + u64(first_column) * keys.inner_stride;
       u32 to = (warp * WARP_KEYS + key) / 8 * TRANSPOSED_RUN_BYTES + first_column * 16;
-      UNROLL for (int i = 0; i < EACH; ++i) visit(pass * EACH + i, to + i * 256, from + u64(16 * i) * keys.inner_stride, live_bytes);
+      UNROLL for (int i = 0; i < EACH; ++i)
+        visit(pass * EACH + i, to + i * 256, from + u64(16 * i) * keys.inner_stride, live_bytes);
     }
   }
 

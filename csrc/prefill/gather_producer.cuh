@@ -55,12 +55,13 @@ struct GatherProducer {
     auto read = [&](int number) {
       if (number < Gathered::COUNT) pieces[number] = reinterpret_cast<const Piece*>(landing)[32 * number + lane_id()];
     };
-    UNROLL for (int number = 0; number < AHEAD; ++number) read(number);
+    UNROLL for (int number = 0; number < AHEAD; ++number)
+      read(number);
     Gathered::for_each_piece(warp, {.addressed = false}, [&](int number, u32 to, const char*, int) {
       read(number + AHEAD);
       UNROLL for (int chunk = 0; chunk < WORDS / 2; ++chunk) {
         const u32* words = pieces[number].words + 2 * chunk;
-*reinterpret_cast<uint4*>(block + (to ^ 16 * chunk)) = fp8_to_float16<STORED>(words[0], words[1]);
+        *reinterpret_cast<uint4*>(block + (to ^ 16 * chunk)) = fp8_to_float16<STORED>(words[0], words[1]);
       }
     });
   }
@@ -93,7 +94,8 @@ struct GatherProducer {
   INLINE void widen_blocks() {
     constexpr int VALUES_OFFSET = WARP_KEYS * 64 * K_PANELS, ON_THEIR_WAY = LANDING_STAGES + 1;
     int first_live[ON_THEIR_WAY];  // of blocks `use - 1` onward; -1 for no block
-    UNROLL for (int& first : first_live) first = -1;
+    UNROLL for (int& first : first_live)
+      first = -1;
     Lookup values = {.kv_head = -1}, next = look_up_next_block();
     NO_UNROLL for (int use = -LANDING_STAGES; use <= 0 || first_live[0] >= 0; ++use) {
       Lookup keys = next;
@@ -117,7 +119,8 @@ struct GatherProducer {
       }
       if (values.kv_head >= 0) copy<GatheredValues>(landing + VALUES_OFFSET, p.tensors.v, p.layout.v, values);
       commit_copies();
-      UNROLL for (int i = 1; i < ON_THEIR_WAY; ++i) first_live[i - 1] = first_live[i];
+      UNROLL for (int i = 1; i < ON_THEIR_WAY; ++i)
+        first_live[i - 1] = first_live[i];
       first_live[ON_THEIR_WAY - 1] = keys.kv_head >= 0 ? keys.live.first : -1, values = keys;
     }
   }

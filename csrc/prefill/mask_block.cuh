@@ -26,14 +26,18 @@ struct MaskBlock {
       const char* from = room.rows[row] - misalignment(room.rows[row]) + i64(first_key) * MASK_BYTES + first_byte;
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 8)
         if (chunk + 8 <= CHUNKS || lane_id() % 8 < CHUNKS - chunk)
-          copy_async<16>(shared_address(room.entries[row]) + first_byte + 16 * chunk, states.readable(p, from + 16 * chunk), 16);
+          copy_async<16>(shared_address(room.entries[row]) + first_byte + 16 * chunk,
+                         states.readable(p, from + 16 * chunk), 16);
     }
   }
 
   // An additive mask leaves scores in natural units, where no finite bias overflows. `to_natural` takes them there.
   INLINE void apply(Scores& s, bool partial, float to_natural) const {
     if (!partial) {
-      if constexpr (ADDITIVE) UNROLL for (float& score : s) score *= to_natural;
+      if constexpr (ADDITIVE) {
+        UNROLL for (float& score : s)
+          score *= to_natural;
+      }
       return;
     }
     wait_for_all_copies();
@@ -49,7 +53,9 @@ struct MaskBlock {
     __syncwarp();
   }
 
-  static INLINE float bias(u32 entry) { return MASK_BYTES == 4 ? __uint_as_float(entry) : widen<Config::MASK_DTYPE>(entry); }
+  static INLINE float bias(u32 entry) {
+    return MASK_BYTES == 4 ? __uint_as_float(entry) : widen<Config::MASK_DTYPE>(entry);
+  }
 
   INLINE void for_each_entry(Scores& s, auto change) const {
     forget_loads();
@@ -59,7 +65,8 @@ struct MaskBlock {
       UNROLL for (int j = 0; j < BLOCK_KEYS / 8; ++j) {
         u32 pair[2];
         read_pair(pair, entries + 8 * j * MASK_BYTES);
-        UNROLL for (int c = 0; c < 2; ++c) s[4 * j + 2 * r + c] = change(s[4 * j + 2 * r + c], pair[c]);
+        UNROLL for (int c = 0; c < 2; ++c)
+          s[4 * j + 2 * r + c] = change(s[4 * j + 2 * r + c], pair[c]);
       }
     }
   }
@@ -68,7 +75,8 @@ struct MaskBlock {
     if constexpr (MASK_BYTES == 4) {
       pair[0] = reinterpret_cast<const u32*>(from)[0], pair[1] = reinterpret_cast<const u32*>(from)[1];
     } else if constexpr (!Config::ALIGNED_MASK) {
-      UNROLL for (int c = 0; c < 2; ++c) pair[c] = MASK_BYTES == 2 ? reinterpret_cast<const u16*>(from)[c] : u8(from[c]);
+      UNROLL for (int c = 0; c < 2; ++c)
+        pair[c] = MASK_BYTES == 2 ? reinterpret_cast<const u16*>(from)[c] : u8(from[c]);
     } else if constexpr (MASK_BYTES == 2) {
       u32 both = *reinterpret_cast<const u32*>(from);
       pair[0] = both & 0xffff, pair[1] = both >> 16;

@@ -14,7 +14,8 @@ constexpr int PRODUCER_REGISTERS =
 
 INLINE void set_up(const PrefillParams& params, Shared& shared) {
   if (threadIdx.x == THREADS - 32) {
-  UNROLL for (Barrier& ready : shared.tile_ready) ready.init(1);
+    UNROLL for (Barrier& ready : shared.tile_ready)
+      ready.init(1);
     shared.tile_wanted.init(1), shared.keys_sent.init(1), shared.v_landed[0].init(1), shared.v_landed[1].init(1);
     shared.q_ring.init(1, CONSUMER_WARPS);
     constexpr int FILLING_WARPS = GATHER ? GATHER_WARPS : WIDENS ? 4 : 1;
@@ -29,9 +30,10 @@ INLINE void set_up(const PrefillParams& params, Shared& shared) {
   // Where `pack` doesn't divide the tile, no copy reaches the last rows, and garbage there would slow the softmax.
   auto filled = [](const Tiling& tiling) { return tiling.pack.value * tiling.tile_tokens.value; };
   int first_row = min(filled(params.schedule.tilings[0]), filled(params.schedule.tilings[1]));
-  NO_UNROLL for (int chunk = first_row * 8 + threadIdx.x; chunk < TILE_ROWS * 8; chunk += THREADS)
+  NO_UNROLL for (int chunk = first_row * 8 + threadIdx.x; chunk < TILE_ROWS * 8; chunk += THREADS) {
     UNROLL for (int i = 0; i < Q_STAGES * K_PANELS; ++i)
       reinterpret_cast<uint4*>(shared.q[i / K_PANELS][i % K_PANELS])[chunk] = {};
+  }
   fence_async_proxy();
 }
 
@@ -51,7 +53,8 @@ INLINE void produce(const PrefillParams& params, Shared& shared, int warp) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void attn_ops_prefill(const __grid_constant__ PrefillParams params) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    attn_ops_prefill(const __grid_constant__ PrefillParams params) {
   extern __shared__ __align__(1024) char storage[];
   Shared& shared = *reinterpret_cast<Shared*>(storage);
   int warp = uniform(threadIdx.x / 32);

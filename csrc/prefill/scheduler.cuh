@@ -26,7 +26,9 @@ INLINE void measure_line(const PrefillParams& params, Survey& survey) {
       cost += work.total, spread.add_units_of(work);
     }
     survey.lines[choice].add_run(cost);
-    if (!choice) survey.spreads[threadIdx.x / 32] = {__reduce_min_sync(ALL_LANES, spread.least), __reduce_max_sync(ALL_LANES, spread.most)};
+    if (!choice)
+      survey.spreads[threadIdx.x / 32] = {__reduce_min_sync(ALL_LANES, spread.least),
+                                          __reduce_max_sync(ALL_LANES, spread.most)};
   }
 }
 
@@ -36,19 +38,22 @@ INLINE void schedule_range(const PrefillParams& params, Shared& shared) {
   const StreamK& any = schedule.gangs[0].stream_k;
   LineSearch search(survey.lines[0].run_ends, any);
   CostSpread spread = survey.spreads[0];
-  NO_UNROLL for (int warp = 1; warp < any.warps; ++warp) spread.add(survey.spreads[warp]);
+  NO_UNROLL for (int warp = 1; warp < any.warps; ++warp)
+    spread.add(survey.spreads[warp]);
 
   int choice = 0;
   if (schedule.gang_choices > 1) {
     LineSearch wide(survey.lines[1].run_ends, any);
-    if (wide.total << schedule.gangs[1].bits < search.total << schedule.gangs[0].bits) choice = 1, search = wide, spread = {};
+    if (wide.total << schedule.gangs[1].bits < search.total << schedule.gangs[0].bits)
+      choice = 1, search = wide, spread = {};
   }
   const Gangs& gangs = schedule.gangs[choice];
   int cta = gangs.place_of(blockIdx.x);
   i64 size = range_size(schedule, gangs, search.total, spread), begin = (cta >> gangs.bits) * size;
   auto [thread, start] = search.find(begin);
   if (begin < search.total && lane_id() < sizeof(PrefillWork) / 4)
-    reinterpret_cast<int*>(&shared.cursor.work)[lane_id()] = reinterpret_cast<const int*>(&survey.first_works[choice][thread])[lane_id()];
+    reinterpret_cast<int*>(&shared.cursor.work)[lane_id()] =
+        reinterpret_cast<const int*>(&survey.first_works[choice][thread])[lane_id()];
   fence_async_proxy();  // keys are about to take the survey's place
   __syncwarp();
   if (!elect_one()) return;

@@ -28,8 +28,10 @@ INLINE bool row_of_warp_exists(const Tile& tile) {
 // Afterwards a score is (s + offset) * pending scale.
 INLINE void modify_scores(Scores& s, float (&offset)[2], const ScoreModLayout& layout,
                           const ScoreMod<Config> (&mods)[2], int first_key) {
-  UNROLL for (int r = 0; r < 2; ++r) offset[r] = mods[r].offset(first_key + lane_column());
-  UNROLL for (int i = 0; i < SCORES; ++i) s[i] = mods[row_of(i)].folded(layout, s[i], first_key + lane_column(), column_of(i));
+  UNROLL for (int r = 0; r < 2; ++r)
+    offset[r] = mods[r].offset(first_key + lane_column());
+  UNROLL for (int i = 0; i < SCORES; ++i)
+    s[i] = mods[row_of(i)].folded(layout, s[i], first_key + lane_column(), column_of(i));
 }
 
 // A bit for each of the thread's keys in a row, set for those below `end`, which counts from the first of them.
@@ -116,7 +118,8 @@ struct OnlineSoftmax {
     return exp2_fast(fmaf(s[i], scale[row_of(i)], shifts[row_of(i)]));
   }
 
-  // `weight_of(i)` gives each. `between(n)` is called after each 16 keys, for other work to go between the exponentials.
+  // `weight_of(i)` gives each. `between(n)` is called after each 16 keys, for other work to go between the
+  // exponentials.
   static INLINE void pack_and_sum(auto weight_of, Weights& weights, float (&total)[2], auto between) {
     UNROLL for (int i = 0; i < SCORES; i += 2) {
       int r = row_of(i);
@@ -128,7 +131,8 @@ struct OnlineSoftmax {
   }
 
   // For a row max that is known to be high enough.
-  INLINE void exponentiate_below_max(Scores& s, const float (&offset)[2], Weights& weights, float (&total)[2], auto between) const {
+  INLINE void exponentiate_below_max(Scores& s, const float (&offset)[2], Weights& weights, float (&total)[2],
+                                     auto between) const {
     if (__any_sync(ALL_LANES, is_huge(0) | is_huge(1))) {
       UNROLL for (int i = 0; i < SCORES; ++i)
         if (int r = row_of(i); is_huge(r)) s[i] = (ScoreMod<Config>::HAS_OFFSET ? s[i] + offset[r] : s[i]) - row_max[r];
@@ -138,7 +142,8 @@ struct OnlineSoftmax {
   }
 
   INLINE void find_row_max(const Scores& s, const float (&offset)[2]) {
-    UNROLL for (int r = 0; r < 2; ++r) row_max[r] = fmaxf(block_max(s, r, offset[r]), LOWEST);
+    UNROLL for (int r = 0; r < 2; ++r)
+      row_max[r] = fmaxf(block_max(s, r, offset[r]), LOWEST);
   }
 
   // `wait_for_output` frees `weights` and `o`. As many weights as there are registers for are found before that.
@@ -146,7 +151,8 @@ struct OnlineSoftmax {
     constexpr int EARLY = Config::EARLY_WEIGHTS < SCORES ? Config::EARLY_WEIGHTS : SCORES;
     const float shifts[] = {shift(0, offset), shift(1, offset)};
     float early[EARLY + !EARLY], total[2];
-    UNROLL for (int i = 0; i < EARLY; ++i) early[i] = weight(s, i, shifts);
+    UNROLL for (int i = 0; i < EARLY; ++i)
+      early[i] = weight(s, i, shifts);
     if constexpr (EARLY) pin(early);
     wait_for_output();
     pack_and_sum([&](int i) { return i < EARLY ? early[i] : weight(s, i, shifts); }, weights, total, [](int) {});
@@ -160,7 +166,8 @@ struct OnlineSoftmax {
         rescale[r] = exp2_fast((row_max[r] - new_max) * scale[r]);
         sum[r] *= rescale[r], row_max[r] = new_max;
       }
-      UNROLL for (int i = 0; i < V_COLUMNS / 2; ++i) o[i] *= rescale[row_of(i)];
+      UNROLL for (int i = 0; i < V_COLUMNS / 2; ++i)
+        o[i] *= rescale[row_of(i)];
       exponentiate_below_max(s, offset, weights, total, [](int) {});
     }
     sum[0] += total[0], sum[1] += total[1];

@@ -30,8 +30,10 @@ template <int PANELS> struct alignas(1024) Operand {
 
   // By one warp.
   INLINE void zero(Range keys) {
-    NO_UNROLL for (int key = keys.first + lane_id() / 8; key < keys.end; key += 4)
-      UNROLL for (int panel = 0; panel < PANELS; ++panel) reinterpret_cast<uint4*>(row(key, panel))[lane_id() % 8] = {};
+    NO_UNROLL for (int key = keys.first + lane_id() / 8; key < keys.end; key += 4) {
+      UNROLL for (int panel = 0; panel < PANELS; ++panel)
+        reinterpret_cast<uint4*>(row(key, panel))[lane_id() % 8] = {};
+    }
   }
 };
 
@@ -70,7 +72,8 @@ struct Shared {
   Operand<K_PANELS> k[STAGES];
   Operand<V_PANELS> v[STAGES];
   alignas(1024) char q[Q_STAGES][K_PANELS][Q_PANEL_BYTES];
-  alignas(16) char fp8_room[GATHER_WARPS][LANDING_STAGES][FP8 ? LANDING_BYTES : 16];  // as it is stored, before it is widened
+  // Keys and values as they are stored, before they are widened.
+  alignas(16) char fp8_room[GATHER_WARPS][LANDING_STAGES][FP8 ? LANDING_BYTES : 16];
   alignas(16) char staging[CONSUMER_WARPS][4 * 128];
   alignas(16) char mask_rooms[CONSUMER_WARPS][MASKED ? sizeof(MaskRoom) : 1];
   Tile tiles[QUEUE_TILES];
@@ -83,7 +86,9 @@ struct Shared {
   Ring<LANDING_STAGES> landing_rings[2];
 
   // Side 0 is the keys, and side 1 the values.
-  INLINE Landing landing(int side) { return {reinterpret_cast<Landed(*)[LANDING_STAGES]>(fp8_room)[side], landing_rings[side]}; }
+  INLINE Landing landing(int side) {
+    return {reinterpret_cast<Landed(*)[LANDING_STAGES]>(fp8_room)[side], landing_rings[side]};
+  }
 
   INLINE Survey& survey() { return *reinterpret_cast<Survey*>(k); }
   INLINE Tile& tile(u32 number) { return tiles[number % QUEUE_TILES]; }
@@ -107,8 +112,12 @@ struct TileQueue {
   INLINE void announce() {
     bool last = !next().blocks;
     shared.tile_ready[pushed++ % QUEUE_TILES].arrive();
-    if constexpr (!TILES_AHEAD) return load_queries(pushed - 1);
-    else NO_UNROLL while (loaded < pushed && (last || loaded < Q_STAGES || loaded + TILES_AHEAD < pushed)) load_queries(loaded++);
+    if constexpr (!TILES_AHEAD) {
+      return load_queries(pushed - 1);
+    } else {
+      NO_UNROLL while (loaded < pushed && (last || loaded < Q_STAGES || loaded + TILES_AHEAD < pushed))
+        load_queries(loaded++);
+    }
   }
 
   INLINE void close() { next().blocks = 0, announce(); }
@@ -119,7 +128,8 @@ struct TileQueue {
     const TensorMap& map = params.q[tile.tiling];
     int head = tile.rows.head, token = tile.rows.token, seq = params.problem.tensors.cu_seqlens_q ? 0 : tile.rows.seq;
     if (Q_STAGES == 1 && number) {  // the buffer comes free only at the last moment
-      UNROLL for (int panel = 0; panel < K_PANELS; ++panel) map.prefetch_to_l2(panel * 64, head, token, seq);
+      UNROLL for (int panel = 0; panel < K_PANELS; ++panel)
+        map.prefetch_to_l2(panel * 64, head, token, seq);
     }
     Barrier& landed = shared.q_ring.wait_until_free(number);
     int rows = tile.pack.value * params.schedule.tilings[tile.tiling].tile_tokens.value;

@@ -182,8 +182,9 @@ template <class Queue> struct RangeWalk {
   INLINE void take_invariant_splits() {
     const Tile& whole = queue.next();
     u32 rows = whole.rows.tokens * whole.pack.value;
-    InvariantSplits<Config, TILE_ROWS> splits(gangs().stream_k, rows, whole.blocks, max(rows / 16, clamp<u32>(whole.blocks / 4, 2, Config::INVARIANT_BLOCKS)), work.token_tiles,
-                                              my_blocks(), at.cta - (overlap().earlier() << work.gang_bits));
+    InvariantSplits<Config, TILE_ROWS> splits(
+        gangs().stream_k, rows, whole.blocks, max(rows / 16, clamp<u32>(whole.blocks / 4, 2, Config::INVARIANT_BLOCKS)),
+        work.token_tiles, my_blocks(), at.cta - (overlap().earlier() << work.gang_bits));
     if (overlap().opens() && splits.end < splits.count) jobs(p)[at.cta] = splits.job(whole.rows, whole.pack);
     NO_UNROLL for (u32 split = splits.first; split < splits.end; ++split) {
       if (split > splits.first) describe();

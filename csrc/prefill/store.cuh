@@ -71,7 +71,8 @@ struct FinishedTile {
     }
     if (uniform(tile.partial_row)) finish_split(rows, row_max, sum);
     else finish_rows(rows, row_max, sum);
-    UNROLL for (int r = 0; r < 2; ++r) to[r] = rows[r].exists ? to[r] : nullptr;
+    UNROLL for (int r = 0; r < 2; ++r)
+      to[r] = rows[r].exists ? to[r] : nullptr;
   }
 
   static INLINE bool leads(const Row& row) { return row.exists && lane_id() % 4 == 0; }
@@ -88,7 +89,8 @@ struct FinishedTile {
     constexpr float UNSHIFT = power_of_two(-OnlineSoftmax::WEIGHT_SHIFT);
     float sinks[] = {MINUS_INFINITY, MINUS_INFINITY}, lse[2];
     if (p.tensors.sinks) {
-      UNROLL for (int r = 0; r < 2; ++r) sinks[r] = sink_of(p, rows[r].exists ? rows[r].head : tile.rows.head);
+      UNROLL for (int r = 0; r < 2; ++r)
+        sinks[r] = sink_of(p, rows[r].exists ? rows[r].head : tile.rows.head);
     }
     UNROLL for (int r = 0; r < 2; ++r) {
       RowResult result = finish_row(row_max[r], sum[r], UNSHIFT, sinks[r], ADDITIVE);
@@ -122,7 +124,8 @@ struct FinishedTile {
     if (__any_sync(ALL_LANES, to[0] != nullptr)) {
       if constexpr (FP8 || Config::DROPOUT) {
         float scale = FP8 ? v_scale_of(p, tile.kv_head) : p.layout.dropout_scale;
-        UNROLL for (float& x : o) x *= scale;
+        UNROLL for (float& x : o)
+          x *= scale;
       }
       if constexpr (Config::INVARIANT) add_earlier_splits(o, 0), add_earlier_splits(o, 1), __syncwarp();
       if (uniform(tile.partial_row)) store_partial(o, 0), store_partial(o, 1), to[0] = to[1] = nullptr;

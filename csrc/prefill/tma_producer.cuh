@@ -38,8 +38,9 @@ struct TmaProducer {
       if (!blocks_left) return;
       first_key = uniform(tile.first_key), kv_head = uniform(tile.kv_head), first_lane = 0;
       policy = l2_policy(uniform(tile.read_once));
-    NO_UNROLL for (; blocks_left; --blocks_left, ++use, first_key -= BLOCK_KEYS) {
-        if (MASKED && blocks_left < tile.blocks) first_key = next_seen_block(p, params.schedule, tile, first_key).first_key;
+      NO_UNROLL for (; blocks_left; --blocks_left, ++use, first_key -= BLOCK_KEYS) {
+        if (MASKED && blocks_left < tile.blocks)
+          first_key = next_seen_block(p, params.schedule, tile, first_key).first_key;
         if (first_lane == 0) place = place_of_run(p, tile, first_key, page_octets);
         load(tile);
         first_lane = first_lane + RUNS == BLOCKS_AT_ONCE * RUNS ? 0 : first_lane + RUNS;
@@ -65,7 +66,8 @@ struct TmaProducer {
   }
 };
 
-template <int PANELS, u32 SIZE> INLINE void load_keys(const PrefillParams& params, Shared& shared, Operand<PANELS> (&blocks)[SIZE], Ring<SIZE>& ring) {
+template <int PANELS, u32 SIZE>
+INLINE void load_keys(const PrefillParams& params, Shared& shared, Operand<PANELS> (&blocks)[SIZE], Ring<SIZE>& ring) {
   TmaProducer at{params.k, params.schedule.k_page_octets};
   at.for_each_block(params, shared, [&](const Tile& tile) {
     if (at.blocks_left == min(tile.blocks, BLOCKS_TO_CLAIM_AHEAD) && lane_id() == 0) shared.tile_wanted.arrive();
@@ -76,7 +78,8 @@ template <int PANELS, u32 SIZE> INLINE void load_keys(const PrefillParams& param
 
 // A weight of zero does not hide a NaN, so values outside the live keys must be zeros before the product sees them.
 // While one warp waits to zero them, the other sends for the next block.
-template <int PANELS, u32 SIZE> INLINE void load_values(const PrefillParams& params, Shared& shared, Operand<PANELS> (&blocks)[SIZE], Ring<SIZE>& ring, int turn) {
+template <int PANELS, u32 SIZE> INLINE void load_values(const PrefillParams& params, Shared& shared,
+                                                        Operand<PANELS> (&blocks)[SIZE], Ring<SIZE>& ring, int turn) {
   static_assert(GATHER || SIZE % 2 == 0, "a stage must have one warp, or that could miss a phase");
   TmaProducer at{params.v, params.schedule.v_page_octets};
   u32 edges = 0;
@@ -88,7 +91,8 @@ template <int PANELS, u32 SIZE> INLINE void load_values(const PrefillParams& par
     int copied = params.problem.tensors.block_table ? ceil_div<u32>(live_end, COPY_KEYS) * COPY_KEYS : in_tensor;
     Range before = {0, min(live.first - at.first_key, BLOCK_KEYS)}, after = {live_end, copied};
     bool edge = uniform(before.size() > 0 || after.size() > 0);
-    if (at.use < 2) shared.keys_sent.wait(0);  // copies arrive in order, and the first two blocks of keys are needed first
+    // Copies arrive in order, and the first two blocks of keys are needed first.
+    if (at.use < 2) shared.keys_sent.wait(0);
     Barrier& full = ring.wait_until_free(at.use);
     auto& block = blocks[at.use % SIZE];
     at.copy(block, edge ? shared.v_landed[turn] : full);

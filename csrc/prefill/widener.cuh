@@ -13,16 +13,20 @@ template <int PANELS> INLINE void widen_block(Landed& landed, Operand<PANELS>& b
     const char* row = landed.row(key, 0) + pass * 16 * PANEL_ROW_BYTES;
     if (pass < PASSES) stored[pass] = *reinterpret_cast<const uint4*>(row + swizzled(key, 4 * panel + lane % 4));
   };
-  UNROLL for (int pass = 0; pass < AHEAD; ++pass) read(pass);
+  UNROLL for (int pass = 0; pass < AHEAD; ++pass)
+    read(pass);
   UNROLL for (int pass = 0; pass < PASSES; ++pass) {
     read(pass + AHEAD);
     char* row = block.row(key, panel) + pass * 16 * PANEL_ROW_BYTES;
-    *reinterpret_cast<uint4*>(row + swizzled(key, lane % 4 * 2)) = fp8_to_float16<STORED>(stored[pass].x, stored[pass].y);
-    *reinterpret_cast<uint4*>(row + swizzled(key, lane % 4 * 2 + 1)) = fp8_to_float16<STORED>(stored[pass].z, stored[pass].w);
+    *reinterpret_cast<uint4*>(row + swizzled(key, lane % 4 * 2)) =
+        fp8_to_float16<STORED>(stored[pass].x, stored[pass].y);
+    *reinterpret_cast<uint4*>(row + swizzled(key, lane % 4 * 2 + 1)) =
+        fp8_to_float16<STORED>(stored[pass].z, stored[pass].w);
   }
 }
 
-template <int PANELS> INLINE void pass_on(Landing landing, Ring<STAGES>& ring, Operand<PANELS> (&blocks)[STAGES], u32 use) {
+template <int PANELS>
+INLINE void pass_on(Landing landing, Ring<STAGES>& ring, Operand<PANELS> (&blocks)[STAGES], u32 use) {
   landing.ring.wait_until_full(use);
   Barrier& full = ring.wait_until_free(use);
   widen_block(landing.blocks[use % LANDING_STAGES], blocks[use % STAGES]);

@@ -66,16 +66,15 @@ template <u32 SIZE> struct Ring {
   Barrier full[SIZE], free[SIZE];
 
   INLINE void init(int producer_warps, int consumer_warps) {
-    UNROLL for (u32 stage = 0; stage < SIZE; ++stage) full[stage].init(producer_warps), free[stage].init(consumer_warps);
+    UNROLL for (u32 stage = 0; stage < SIZE; ++stage)
+      full[stage].init(producer_warps), free[stage].init(consumer_warps);
   }
   INLINE Barrier& wait_until_free(u32 use) {
     free[use % SIZE].wait(use / SIZE - 1);
     return full[use % SIZE];
   }
   INLINE void wait_until_full(u32 use) { full[use % SIZE].wait(use / SIZE); }
-  INLINE void release(u32 use) {
-    free[use % SIZE].arrive_once();
-  }
+  INLINE void release(u32 use) { free[use % SIZE].arrive_once(); }
 };
 
 // Orders this thread's shared-memory accesses with those of the tensor cores and the copy engine.

@@ -39,11 +39,13 @@ template <class T> INLINE T sum_up_to_lane(T x) {
 
 // Over the lanes that differ only in the bits from FIRST up to, but not including, END.
 template <int FIRST, int END> INLINE float max_over_lanes(float x) {
-  UNROLL for (int bit = FIRST; bit < END; bit *= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, bit));
+  UNROLL for (int bit = FIRST; bit < END; bit *= 2)
+    x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, bit));
   return x;
 }
 template <int FIRST, int END> INLINE float sum_over_lanes(float x) {
-  UNROLL for (int bit = FIRST; bit < END; bit *= 2) x += __shfl_xor_sync(ALL_LANES, x, bit);
+  UNROLL for (int bit = FIRST; bit < END; bit *= 2)
+    x += __shfl_xor_sync(ALL_LANES, x, bit);
   return x;
 }
 
@@ -64,8 +66,8 @@ INLINE float reciprocal(float x) {
   return x;
 }
 
-// Programmatic dependent launch (PDL): from sm_90 on, a kernel starts while the one before it still runs, and must not touch
-// global memory until that one is done.
+// Programmatic dependent launch (PDL): from sm_90 on, a kernel starts while the one before it still runs, and must not
+// touch global memory until that one is done.
 INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -33,7 +33,8 @@ template <int PENDING> INLINE void wgmma_wait() {
 
 // Stops the compiler from moving uses of these registers across the start or end of a product.
 template <int COUNT> INLINE void pin(float (&d)[COUNT]) {
-  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(d[i])::"memory");
+  UNROLL for (int i = 0; i < COUNT; ++i)
+    asm volatile("" : "+f"(d[i])::"memory");
 }
 
 template <int REGISTERS> INLINE void grow_registers() {
@@ -44,9 +45,9 @@ template <int REGISTERS> INLINE void shrink_registers() {
 }
 
 // Inline PTX must name every register, so each width is spelled out as the one before it and eight more.
-#define EIGHT(i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define EIGHT(i)                                                                                              \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
+      "+f"(d[i + 7])
 #define SUMS_48 EIGHT(0), EIGHT(8), EIGHT(16)
 #define SUMS_64 SUMS_48, EIGHT(24)
 #define SUMS_80 SUMS_64, EIGHT(32)
@@ -76,24 +77,24 @@ template <int REGISTERS> INLINE void shrink_registers() {
 #define NAMES_240 NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define NAMES_256 NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define WGMMA(N, type, accumulate, operands, ...)                                                                   \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #accumulate ", 0; wgmma.mma_async.sync.aligned.m64n" #N        \
+#define WGMMA(N, type, accumulate, operands, ...)                                                            \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #accumulate ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
                "k16.f32." type "." type " {" NAMES_##N "}, " operands ";}" : SUMS_##N : __VA_ARGS__)
-#define WGMMA_TYPED(N, ...)                                                                                         \
-  if constexpr (TYPE == Dtype::float16) WGMMA(N, "f16", __VA_ARGS__);                                               \
+#define WGMMA_TYPED(N, ...)                                           \
+  if constexpr (TYPE == Dtype::float16) WGMMA(N, "f16", __VA_ARGS__); \
   else WGMMA(N, "bf16", __VA_ARGS__)
 
 // I0 to I6 are the numbers of the operands that follow the accumulators.
-#define WGMMA_WIDTH(N, I0, I1, I2, I3, I4, I5, I6)                                                                  \
-  template <Dtype TYPE, int TRANSPOSE_B>                                                                            \
-  INLINE void wgmma(float (&d)[N / 2], const u32 (&a)[4], SharedMatrix b, int accumulate) {                         \
-    WGMMA_TYPED(N, I0, "{%" #I1 ",%" #I2 ",%" #I3 ",%" #I4 "}, %" #I5 ", add, 1, 1, %" #I6, "r"(accumulate),        \
-                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(TRANSPOSE_B));                 \
-  }                                                                                                                 \
-  template <Dtype TYPE, int TRANSPOSE_B, int TRANSPOSE_A = 0>                                                       \
-  INLINE void wgmma(float (&d)[N / 2], SharedMatrix a, SharedMatrix b, int accumulate) {                            \
-    WGMMA_TYPED(N, I0, "%" #I1 ", %" #I2 ", add, 1, 1, %" #I3 ", %" #I4, "r"(accumulate), "l"(a.descriptor()),      \
-                "l"(b.descriptor()), "n"(TRANSPOSE_A), "n"(TRANSPOSE_B));                                           \
+#define WGMMA_WIDTH(N, I0, I1, I2, I3, I4, I5, I6)                                                             \
+  template <Dtype TYPE, int TRANSPOSE_B>                                                                       \
+  INLINE void wgmma(float (&d)[N / 2], const u32(&a)[4], SharedMatrix b, int accumulate) {                     \
+    WGMMA_TYPED(N, I0, "{%" #I1 ",%" #I2 ",%" #I3 ",%" #I4 "}, %" #I5 ", add, 1, 1, %" #I6, "r"(accumulate),   \
+                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(TRANSPOSE_B));            \
+  }                                                                                                            \
+  template <Dtype TYPE, int TRANSPOSE_B, int TRANSPOSE_A = 0>                                                  \
+  INLINE void wgmma(float (&d)[N / 2], SharedMatrix a, SharedMatrix b, int accumulate) {                       \
+    WGMMA_TYPED(N, I0, "%" #I1 ", %" #I2 ", add, 1, 1, %" #I3 ", %" #I4, "r"(accumulate), "l"(a.descriptor()), \
+                "l"(b.descriptor()), "n"(TRANSPOSE_A), "n"(TRANSPOSE_B));                                      \
   }
 
 WGMMA_WIDTH(48, 24, 25, 26, 27, 28, 29, 30)

@@ -43,8 +43,12 @@ template <bool ALIGNED, Dtype TO = STORED> struct Columns {
     if (first >= layout.size) return;
     from = tensors.source + layout.source(seq, token, head);
     scale = TO != ELEMENT && tensors.scale ? tensors.scale[head * layout.scale_head] : 1;
-    if constexpr (ALIGNED) source = *reinterpret_cast<const Vector<ELEMENT, 8>*>(from + first);
-    else UNROLL for (int i = 0; i < 8; ++i) source.bits[i] = from[min(first + i, layout.size - 1) * layout.source_dim];
+    if constexpr (ALIGNED) {
+      source = *reinterpret_cast<const Vector<ELEMENT, 8>*>(from + first);
+    } else {
+      UNROLL for (int i = 0; i < 8; ++i)
+        source.bits[i] = from[min(first + i, layout.size - 1) * layout.source_dim];
+    }
   }
 
   INLINE void write(i64 page, i64 in_page, int head) const {
@@ -54,12 +58,17 @@ template <bool ALIGNED, Dtype TO = STORED> struct Columns {
       if constexpr (TO == ELEMENT) stored.bits[i] = source.bits[i];
       else stored.set(i, source.get(i) / scale);
     }
-    auto* row = static_cast<Bits<TO>*>(tensors.cache) + page * layout.page + in_page * layout.token + head * layout.head;
+    auto* row =
+        static_cast<Bits<TO>*>(tensors.cache) + page * layout.page + in_page * layout.token + head * layout.head;
     auto place_of = [&](int column) {
       int chunk = layout.chunk_size.divide(column);
       return row + chunk * layout.chunk + (column - chunk * layout.chunk_size.value) * layout.dim;
     };
-    if constexpr (ALIGNED) *reinterpret_cast<Vector<TO, 8>*>(place_of(first)) = stored;
-    else UNROLL for (int i = 0; i < 8; ++i) if (first + i < layout.size) *place_of(first + i) = stored.bits[i];
+    if constexpr (ALIGNED) {
+      *reinterpret_cast<Vector<TO, 8>*>(place_of(first)) = stored;
+    } else {
+      UNROLL for (int i = 0; i < 8; ++i)
+        if (first + i < layout.size) *place_of(first + i) = stored.bits[i];
+    }
   }
 };

@@ -12,8 +12,8 @@ struct WriteParams {
   int rows, lane_bits;  // rows: slots given x KV heads
 };
 
-extern "C" __global__ __launch_bounds__(Config::THREADS) void attn_ops_write_cache(
-    const __grid_constant__ WriteParams params) {
+extern "C" __global__ void __launch_bounds__(Config::THREADS)
+    attn_ops_write_cache(const __grid_constant__ WriteParams params) {
   int row = thread_row(blockIdx.x, params.lane_bits), column = thread_column(params.lane_bits);
   int token = params.kv_heads.divide(row), head = row - token * params.kv_heads.value;
   Columns<Config::K_ALIGNED> keys{params.k_tensors, params.k, column};
