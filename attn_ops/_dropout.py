@@ -32,7 +32,9 @@ def _absorb(state: Tensor | int, *words: Tensor) -> Tensor:
     for word in words:
         word = word ^ state
         word = _scramble(word ^ word >> 16)
-        state = word = word ^ word >> 15
+        word = word ^ word >> 15
+        # Inductor stores what `as_strided` views. Else it would inline each word 8 times into the next.
+        state = word = word.as_strided(word.shape, word.stride())
     return word
 
 

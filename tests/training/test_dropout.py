@@ -51,6 +51,14 @@ def test_a_seed_stands_for_the_same_mask_in_every_release():
     assert "".join(str(int(bit)) for bit in mask) == "010110001001101101000001011100101111111101101011"
 
 
+def test_a_mask_maps_over_seeds():
+    def mask(seed):
+        return attn_ops.dropout_mask(seed, 0.5, (2, 1, 3, 6))
+
+    seeds = torch.arange(3)[None]
+    assert torch.equal(torch.vmap(mask, 1)(seeds), torch.stack([*map(mask, seeds.T)]))
+
+
 @pytest.mark.parametrize("dropout_p", [0.01, 0.5, 0.9])
 def test_the_mask_is_independent_along_every_axis(dropout_p):
     seeds = (0, 1, 2**32, -1)
