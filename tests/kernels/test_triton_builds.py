@@ -110,7 +110,7 @@ def build_all(capability):
         builds = []
         for kernel, config in kernels:
             built = runtime.build(kernel, config, GPUTarget("cuda", capability, 32))
-            sass = built.asm["sass"] if capability == 90 else ""
+            sass = built.asm["sass"] if capability == 90 and name in (*TUNED, *BACKWARD_CALLS) else ""
             builds.append(
                 {
                     "name": built.metadata.name,
