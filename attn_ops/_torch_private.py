@@ -82,11 +82,7 @@ forward_ad_level: Callable[[], int] = (
 # Without any one of these names, every call is dispatched.
 count_dispatch_modes: Callable[[], int] = _optional("torch._C:_len_torch_dispatch_stack", lambda: 1)
 autocast_is_on: Callable[[], bool] = _optional("torch._C:_is_any_autocast_enabled", lambda: True)
-profiler_is_on: Callable[[], bool] = (
-    (lambda: True)
-    if _optional("torch.autograd.profiler:_is_profiler_enabled", None) is None
-    else partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
-)
+profiler_is_on: Callable[[], bool] = _optional("torch._C:_autograd._profiler_enabled", lambda: True)
 _thread_keys = _optional("torch._C:_dispatch_tls_local_include_set", None)
 _USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView).raw_repr()
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from support.traced_calls import CALLS, assert_same, make_call
+from torch.autograd import profiler_legacy
 from torch.overrides import TorchFunctionMode
 
 import attn_ops
@@ -41,6 +42,7 @@ CONTEXTS = {
     "function mode": (Watching, True),
     "autocast": (lambda: torch.autocast("cpu"), True),
     "profiler": (torch.autograd.profiler.profile, True),
+    "legacy profiler": (profiler_legacy.profile, True),
     "new profiler": (lambda: torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]), True),
     "forward mode": (torch.autograd.forward_ad.dual_level, True),
 }
