@@ -1,5 +1,7 @@
 """The layers of a decode step share what the first prepared. Each must still get the result of its own arguments."""
 
+import pickle
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -54,6 +56,20 @@ def test_a_later_layer_gets_its_gradient(band, device):
     query = later["query"].requires_grad_()
     outs = attend(None, attention_mask=band, **later)[0], right(**later)
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), query) for out in outs))
+
+
+def test_a_write_to_the_keys_cannot_spoil_the_sinks_gradient(band, device):
+    later = layer(device, s_aux=torch.zeros(4, device=device, requires_grad=True))
+    out, _ = attend(None, attention_mask=band, **later)
+    later["key"].mul_(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_the_mask_can_still_be_pickled(band, device):
+    later = layer(device)
+    out, _ = attend(None, attention_mask=pickle.loads(pickle.dumps(band)), **later)
+    torch.testing.assert_close(out, right(**later))
 
 
 def test_a_later_layers_tangent_is_not_dropped(band, device):

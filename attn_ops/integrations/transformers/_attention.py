@@ -140,7 +140,9 @@ def attend(
     if "write_index" in arguments:  # generate_batch, when this function stands under one of transformers' own names
         return _batching.attend(module, query, key, value, attention_mask, **arguments)
     band, get = attention_mask, arguments.get
-    if is_dynamo_compiling() or type(band) is not Band or not _UNUSUAL.isdisjoint(arguments):
+    # For their gradient autograd would save the step's views, and miss a later write to the cache.
+    trains_sinks = (sinks := get("s_aux")) is not None and sinks.requires_grad and torch.is_grad_enabled()
+    if is_dynamo_compiling() or type(band) is not Band or trains_sinks or not _UNUSUAL.isdisjoint(arguments):
         return _attend(module, query, key, value, band, arguments), None
     step, settings = band.step, (get("scaling"), get("softcap"), get("dropout"))
     if step is None or not step.fits(query, key, value, settings):
@@ -148,4 +150,4 @@ def attend(
             return _attend(module, query, key, value, band, arguments), None
         options = band.options(query.device) | score_options(arguments | {"s_aux": None})
         band.step = step = Step((query, key, value), settings, options)
-    return step.attend(query, key, value, get("s_aux")), None
+    return step.attend(query, key, value, sinks), None

@@ -1,6 +1,7 @@
 """A decode step is bound by the host, so its first layer leaves the others all but the op's call."""
 
 from operator import itemgetter
+from types import NoneType
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +32,9 @@ class Step:
     def __init__(self, tensors: tuple[Tensor, Tensor, Tensor], settings: tuple, options: dict[str, Any]) -> None:
         self.are_alike, self.settings, self.options = tensor_guard(tensors), settings, options
         self.layouts = [_heads_after_tokens(each) for t in tensors for each in (t.shape, t.stride())]
+
+    def __reduce__(self) -> tuple:
+        return NoneType, ()  # a guard cannot be pickled, so a copy of the mask starts without a step
 
     def fits(self, query: Tensor, key: Tensor, value: Tensor, settings: tuple) -> bool:
         is_watched = count_dispatch_modes() or forward_ad_level() >= 0  # the guard sees to the rest
