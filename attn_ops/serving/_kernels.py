@@ -1,6 +1,6 @@
 """Kernels built before the first request.
 
-A build follows from dtypes, head sizes, layout, options and a call's rough number of rows, never from a length. So
+A build follows from dtypes, head sizes, layout, options and a call's rough size, never from a sequence's length. So
 calls that are all padding, over a ladder of sizes, build what real ones will use.
 """
 

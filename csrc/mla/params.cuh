@@ -20,7 +20,7 @@ struct MlaCosts {
 struct MlaSchedule {
   StreamK stream_k;      // a range to a gang
   Divisor pack;          // heads in one tile
-  Divisor tile_tokens;   // TILE_ROWS / pack
+  Divisor tile_tokens;   // the rows that a tile uses / pack
   Divisor head_tiles;    // tiles across the heads
   Divisor gang;          // CTAs that take adjacent tiles over the same stretch of the line, and so share keys in L2
   Divisor units, parts;  // with fixed parts, of each sequence and of each unit
