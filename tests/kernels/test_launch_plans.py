@@ -64,12 +64,11 @@ def test_every_plan_fits_the_gpu_and_64_mib(name):
 @pytest.mark.parametrize("heads", [1, 16, 71, 128])
 def test_mla_scratch_is_under_128_mib_whatever_the_capacity(heads):
     for queries, invariant in product(((1, 1), (3000, 1), (300, 5), (8192,)), (False, True)):
-        calls = (
-            mla_call(queries, 300, capacity, heads=heads, batch_invariant=invariant) for capacity in (2**14, 2**21)
-        )
-        short, long = (make_plan(call, GPUS["H100"]) for call in calls)
+        capacities = (64, 2**14, 2**21)
+        calls = (mla_call(queries, 300, capacity, heads=heads, batch_invariant=invariant) for capacity in capacities)
+        one_block, short, long = (make_plan(call, GPUS["H100"]) for call in calls)
         assert [launch.config.name for launch in long.launches] == ["mla", "combine" if invariant else "mla_combine"]
-        assert short.scratch_bytes == long.scratch_bytes < 128 << 20
+        assert one_block.scratch_bytes <= short.scratch_bytes == long.scratch_bytes < 128 << 20
 
 
 @pytest.mark.parametrize("queries", [(1, 1), (64, 1), (300, 2), (500,)])
