@@ -37,6 +37,15 @@ def _may_round_queries(p: Problem, count: int) -> bool:
     return p.op == "prefill" if p.cu_seqlens_q is None else count > 2 * p.cu_seqlens_q.numel()
 
 
+def round_keys(count: int) -> int:
+    """Up, to 4 significant bits. The limit of 2**30 is itself round."""
+    return count + -count % max(32, 1 << count.bit_length() >> 4)
+
+
+def rows_are_aligned(strides: tuple[int, ...], itemsize: int) -> bool:
+    return gcd(*strides[:-1]) * itemsize % 16 == 0
+
+
 def bounds_of(p: Problem, backend: str) -> Bounds:
     """The call may not have been checked yet."""
     arguments, table, rounded = p.__dict__, p.block_table, {}
@@ -61,8 +70,7 @@ def bounds_of(p: Problem, backend: str) -> Bounds:
         return Bounds(queries, keys, rounded)
     if p.op == "prefill" and k_len == q_len:  # a plan tells a whole prompt by the two being equal
         return Bounds(queries, queries, rounded | growing)
-    # To 4 significant bits. The limit of 2**30 is itself round.
-    return Bounds(queries, keys + -keys % max(32, 1 << keys.bit_length() >> 4), rounded | growing)
+    return Bounds(queries, round_keys(keys), rounded | growing)
 
 
 def outline_signature(p: Problem, bounds: Bounds, signature: tuple) -> Hashable:
@@ -73,7 +81,7 @@ def outline_signature(p: Problem, bounds: Bounds, signature: tuple) -> Hashable:
         shape[axis] -= length
         if p.op == "decode":  # a cache's strides don't grow, and TMA reads it in runs of 8 keys
             shape.append(length % 8 == 0)
-        elif name == "block_table" or gcd(*strides[:-1]) * dtype.itemsize % 16 == 0:  # others may, if rows stay aligned
+        elif name == "block_table" or rows_are_aligned(strides, dtype.itemsize):  # others' strides may
             strides = strides[axis], strides[-1]
         parts[at] = name, *shape, strides, dtype, device, misalignment
     return bounds.max_q_len, bounds.capacity, names, *parts

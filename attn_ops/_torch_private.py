@@ -5,7 +5,7 @@ looked up when they are used, so only the feature that needs one raises.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from pkgutil import resolve_name
@@ -100,18 +100,31 @@ untracked_view: Callable[[Tensor, tuple, tuple], Tensor] = _optional(
 _Guards = _optional("torch:_C._dynamo.guards.TensorGuards", None)  # Dynamo's, in C++. Without it nothing passes.
 
 
-def tensor_guard(tensors: tuple[Tensor, ...]) -> Callable[..., bool]:
+def _fixed_dims(t: Tensor, axis: int | None) -> tuple[list[int | None], list[int | None]]:
+    """Its sizes and strides, with None for those that may change as it grows along `axis`."""
+    sizes: list[int | None] = [None if dim == axis else size for dim, size in enumerate(t.shape)]
+    return sizes, [n if axis is None or dim in (axis, t.ndim - 1) else None for dim, n in enumerate(t.stride())]
+
+
+def tensor_guard(tensors: tuple[Tensor, ...], growing: Container[int] = (), axis: int = 0) -> Callable[..., bool]:
     """Whether as many tensors have the types, dtypes, devices, sizes, strides and `requires_grad` of these.
 
     It compares dispatch keys too, with the thread's applied. So it notices autocast, transforms and tracers, though
-    a release may leave modes out.
+    a release may leave modes out. Those at the places `growing` may have any size along `axis`, and any strides
+    but along that and the last.
     """
     if _Guards is None:
         return lambda *others: False
-    guard = partial(_Guards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def guard(places: range) -> Any:
+        if not growing:
+            return _Guards(*(tensors[at] for at in places), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        sizes, strides = zip(*(_fixed_dims(tensors[at], axis if at in growing else None) for at in places), strict=True)
+        return _Guards(*(tensors[at] for at in places), dynamic_dims_sizes=[*sizes], dynamic_dims_strides=[*strides])
+
     if len({*map(id, tensors)}) == len(tensors):
-        return guard(*tensors).check
-    guards = [*map(guard, tensors)]  # one guard refuses a tensor that comes twice
+        return guard(range(len(tensors))).check
+    guards = [guard(range(at, at + 1)) for at in range(len(tensors))]  # one guard refuses a tensor that comes twice
     return lambda *others: all(map(_Guards.check, guards, others))
 
 

@@ -34,7 +34,7 @@ def attend_by_address(
     """If the call needs no more: a function of the addresses that gives the output, or None once a setting differs."""
     if not isinstance(p, Problem) or p.with_lse or p.out is not None or p.dropout_p:
         return None
-    launch, new_out = prepared
+    launch, new_out, _ = prepared
     if not isinstance(launch, AddressLaunch) or values_are_checked(p.q) or not _has_usual_settings():
         return None
     inputs, start = itemgetter(*map(_places(lower, args, options).get, launch.inputs)), launch.start

@@ -5,7 +5,7 @@ For attention, most of it is remembered for each outline, which nearby lengths s
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,11 +23,19 @@ from attn_ops._ops.environment import reader
 from attn_ops._ops.values import check_append_values, check_attention_values, check_slots, values_are_checked
 from attn_ops._options import backend_name
 from attn_ops._outline import Outline, bounds_of, outline_signature
-from attn_ops._problem import Launch, Problem, lse_dtype
+from attn_ops._problem import Fit, Launch, Problem, lse_dtype
 
 MAX_BACKWARD_DIM = 256
 
 _named_backend = reader("ATTN_OPS_BACKEND")
+
+
+class Prepared(NamedTuple):
+    """For an attention call's signature."""
+
+    launch: Launch
+    new_out: Callable[[], Tensor]
+    fit: Fit  # its outline's
 
 
 @lru_cache(maxsize=4096)
@@ -82,11 +90,11 @@ def _prepare(call: Call, signature: Any, settings: tuple[str, bool, bool]) -> An
     if not memo:
         check_attention(call)
         memo.append(prepare(Outline(call, bounds), backend))
-    return memo[0](call), allocator(call.out_shape, call.q.dtype, call.q.device)
+    return Prepared(memo[0](call), allocator(call.out_shape, call.q.dtype, call.q.device), memo[0])
 
 
 def launch_for(call: Call) -> Any:
-    """For attention, with the function that allocates its output."""
+    """For attention, a `Prepared`."""
     memo = memo_for((signature := call.signature(), settings := settings_of(call)))
     if not memo:
         memo.append(_prepare(call, signature, settings))
@@ -100,8 +108,8 @@ def new_results(p: Problem, new_out: Callable[[], Tensor]) -> Any:
     return new_out() if p.out is None else None
 
 
-def attend(p: Problem, prepared: tuple[Launch, Callable[[], Tensor]]) -> Any:
-    launch, new_out = prepared
+def attend(p: Problem, prepared: Prepared) -> Any:
+    launch, new_out, _ = prepared
     if values_are_checked(p.q):
         check_attention_values(p)
     if p.dropout_p and p.dropout_seed is None:

@@ -130,7 +130,7 @@ def test_rounding_moves_no_limit(prepared):
 @pytest.mark.parametrize("q_len", [1, None], ids=["decode", "prompt"])
 def test_a_growing_sequence_gets_the_right_results(backend, device, q_len):
     q, k, v = torch.randn(3, 2, 2, 96, 64, generator=torch.Generator().manual_seed(0)).half().to(device)
-    for n in (70, 65, 96):
+    for n in (70, 65, 96, 66, 66, 66, 67, 64):
         inputs = [t.contiguous() for t in (q[:, :, n - (q_len or n) : n], k[:, :, :n], v[:, :, :n])]
         wanted = torch.nn.functional.scaled_dot_product_attention(*(t.float() for t in inputs), is_causal=not q_len)
         out = torch.ops.attn.prefill(*(t.transpose(1, 2) for t in inputs), backend=backend)
