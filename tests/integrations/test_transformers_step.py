@@ -89,3 +89,14 @@ def test_a_mask_that_the_model_writes_to_counts_from_then_on(band, device):
     band[..., 0] = -torch.inf
     later = layer(device)
     torch.testing.assert_close(attend(None, attention_mask=band, **later)[0], right(**later, mask=band.tensor()))
+
+
+def test_the_layers_of_a_prompt_share_a_step_unless_their_positions_pack_it(device):
+    band, positions = Band((2, 1, 5, 5), torch.float32, device, causal=True), torch.arange(5, device=device)[None]
+    steps = []
+    for length in (5, 3, 5):
+        later, sequence = layer(device, query=torch.randn(2, 4, 5, 16, device=device)), positions // length
+        out, _ = attend(None, attention_mask=band, position_ids=positions % length, **later)
+        torch.testing.assert_close(out, right(**later, mask=(sequence == sequence.T).tril()))
+        steps.append(band.step)
+    assert steps[0] is steps[2] is not None

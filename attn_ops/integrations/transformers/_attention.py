@@ -130,7 +130,7 @@ def _is_plain_step(band: Band, query: Tensor, key: Tensor, value: Tensor) -> boo
     if band.built is not None or not needs_no_tracking(query, key, value):
         return False
     batch, _, q_length, _ = query.shape
-    return q_length == 1 and band.shape == (batch, 1, 1, key.shape[2]) and not _wide.is_too_wide(query, key, value)
+    return band.shape == (batch, 1, q_length, key.shape[2]) and not _wide.is_too_wide(query, key, value)
 
 
 def attend(
@@ -150,4 +150,7 @@ def attend(
             return _attend(module, query, key, value, band, arguments), None
         options = band.options(query.device) | score_options(arguments | {"s_aux": None})
         band.step = step = Step((query, key, value), settings, options)
+    if band.shape[2] > 1 and (offsets := _own_offsets(module, band, get("position_ids"))) is not None:
+        packing = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": None}
+        return _attend(module, query, key, value, band, arguments | packing), None
     return step.attend(query, key, value, sinks), None

@@ -41,7 +41,7 @@ class Band:
     cu_seqlens: Tensor | None = None  # offsets into all B * S tokens, where the mask function packs
     padding: Tensor | None = None  # bool [B, up to Sk], as the model gave it; the options above already hide it
     built: Tensor | None = None  # the model may have written to it, so from then on it is the mask
-    step: Step | None = None  # left by a decode step's first layer, while the mask is not built
+    step: Step | None = None  # left by the first layer in inference, while the mask is not built
 
     ndim = 4
 

@@ -66,6 +66,8 @@ def offsets_by_positions(positions: Tensor, real: Tensor | None, batch: int, lay
     global _last
 
     def find() -> Tensor | None:
+        if real is None and can_read_values(positions.device) and not (positions[:, 1:] == positions[:, :1]).any():
+            return None  # the usual prompt, told in far fewer ops
         return offsets_of(_restarts(positions.expand(batch, -1), None if real is None else real.to(positions.device)))
 
     if layer is None or not can_read_values(positions.device):

@@ -1,4 +1,4 @@
-"""A decode step is bound by the host, so its first layer leaves the others all but the op's call."""
+"""A small step of inference is bound by the host, so its first layer leaves the others all but the op's call."""
 
 from operator import itemgetter
 from types import NoneType
