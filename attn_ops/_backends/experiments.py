@@ -11,6 +11,7 @@ Config = TypeVar("Config", bound=Any)
 
 NAMES = {
     "decode",
+    "clusters",
     "prefill",
     "costs",
     "combine",

@@ -150,3 +150,5 @@ struct KeyValueBlock {
   Values v;
 };
 static_assert(sizeof(KeyValueBlock) * STAGES * MOST_THREADS / 32 <= Config::SHARED_BYTES);
+
+extern __shared__ __align__(128) char storage[];  // it begins with each warp's stages

@@ -14,7 +14,7 @@ INLINE void attend_range(const DecodeParams& params, const Team& team, Fetcher& 
       if (iterations_left == 0) {
         __syncwarp();
         const Split& split = fetcher.splits[begun++ % SPLIT_RING];
-        if (!INVARIANT && iteration == 0 && team.member == 0 && lane_id() == 0)
+        if (!INVARIANT && !CLUSTERED && iteration == 0 && team.member == 0 && lane_id() == 0)
           write_job_of_range(params, team, split, fetcher.at.range_size);
         iterations_left = uniform(split.iterations), first_key = split.first_key;
         if (iterations_left == 0) return;
@@ -36,19 +36,22 @@ INLINE void attend_range(const DecodeParams& params, const Team& team, Fetcher& 
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
     attn_ops_decode(const __grid_constant__ DecodeParams params) {
-  extern __shared__ __align__(128) char storage[];
   __shared__ Split splits[MOST_THREADS / 32][SPLIT_RING];
+  __shared__ ClusterTile tile;
   const DecodeSchedule& schedule = params.schedule;
   int warp = uniform(threadIdx.x / 32);
   Team team(schedule);
 
   KeyValueBlock* stages = reinterpret_cast<KeyValueBlock*>(storage) + warp * STAGES;
+  if (CLUSTERED) cluster_arrive();
   pdl_wait();
   pdl_launch_dependents();
-  if (threadIdx.x + 128 >= blockDim.x)
+  if (!CLUSTERED && threadIdx.x + 128 >= blockDim.x)
     schedule.early_keys.prefetch<128, DIM * STORED_BYTES>(params.problem, threadIdx.x % 128);
   __syncwarp();
-  Fetcher fetcher{params, team, splits[warp], find_range(params, team)};
+  Fetcher fetcher{params, team, splits[warp],
+                  CLUSTERED ? find_range_in_cluster(params, team, tile) : find_range(params, team)};
   if (team.range < schedule.stream_k.ranges.value) attend_range(params, team, fetcher, stages);
   if (INVARIANT) write_invariant_jobs(params);
+  if (CLUSTERED) combine_in_cluster(params, tile);
 }

@@ -6,6 +6,7 @@
 constexpr Dtype ELEMENT = Config::ELEMENT, STORED = Config::STORED;  // of q and out, and of the caches
 constexpr int DIM = Config::DIM, V_DIM = Config::V_DIM, STAGES = Config::STAGES, TEAM_WARPS = Config::TEAM_WARPS;
 constexpr bool FP8 = Config::FP8, INVARIANT = Config::INVARIANT, WHOLE_BLOCKS = Config::WHOLE_BLOCKS;
+constexpr bool CLUSTERED = Config::CLUSTERED;  // see decode/cluster.cuh
 
 constexpr int TEAM_THREADS = 32 * TEAM_WARPS, MOST_THREADS = TEAM_THREADS * Config::TEAMS;  // a launch may have fewer
 constexpr int BLOCK_KEYS = 16;

@@ -35,6 +35,7 @@ struct Team {
     int warp = uniform(threadIdx.x / 32), index = blockIdx.x * (blockDim.x / TEAM_THREADS) + warp / TEAM_WARPS;
     range = schedule.head_sets.divide(index), head_set = index - range * schedule.head_sets.value,
     member = warp % TEAM_WARPS;
+    if (CLUSTERED) range = index, head_set = blockIdx.y;
   }
 };
 
@@ -58,7 +59,7 @@ struct Cursor {
 
   // Moves to the first split at or after `iteration`.
   INLINE void seek(const DecodeParams& params) {
-    while (pass == work.passes || iteration >= work.iterations) {
+    while (!CLUSTERED && (pass == work.passes || iteration >= work.iterations)) {
       iteration = 0;
       if (pass < work.passes) {
         ++pass, start += work.iterations;
@@ -126,6 +127,7 @@ INLINE int invariant_row(const DecodeSchedule& schedule, int job, int split) {
 // Where in scratch the split that the cursor has just entered goes; 0 if it is a whole pass, and goes to the output.
 INLINE int row_of_split(const DecodeSchedule& schedule, const Team& team, const Cursor& at) {
   if (at.iteration == 0 && at.end_iteration == at.work.iterations) return 0;
+  if (CLUSTERED) return -1;  // in no scratch
   if (!INVARIANT) return schedule.stream_k.row_of_partial(team.head_set, team.range, at.iteration == 0);
   int split = at.iteration / at.work.invariant_split_iterations(schedule);
   return invariant_row(schedule, invariant_job(schedule, at.seq, at.pass, team.head_set), split);

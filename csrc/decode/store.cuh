@@ -1,6 +1,7 @@
-// The end of a split: a team's warps add up their results, and write them to the output or to scratch.
+// The end of a split: a team's warps add up their results, and write them to the output or as a partial result.
 #pragma once
 #include "decode/attend.cuh"
+#include "decode/cluster.cuh"
 
 // Between warps, a row travels as quads: columns l / 4 and l / 4 + 8 of two runs of 16, as lane l holds them.
 constexpr int ROW_QUADS = ceil_div(V_DIM, 32) * 8;
@@ -13,8 +14,8 @@ INLINE float4& quad_of(KeyValueBlock* block, u32 row, u32 quad) {
 INLINE void team_sync() { named_sync(1 + threadIdx.x / TEAM_THREADS, TEAM_THREADS); }
 
 // `spent` and `maxima_and_sums` are those of the team's first warp; the next warp's block lies STAGES further on.
-INLINE void store_row(const DecodeParams& params, const Split& split, const Row& row, KeyValueBlock* spent,
-                      float2 (*maxima_and_sums)[8], float v_scale) {
+INLINE void store_row(const DecodeParams& params, const Team& team, const Split& split, const Row& row,
+                      KeyValueBlock* spent, float2 (*maxima_and_sums)[8], float v_scale) {
   const Problem& p = params.problem;
   float weights[TEAM_WARPS], row_max = LOWEST, sum = 0, factor = v_scale;
   UNROLL for (int member = 0; member < TEAM_WARPS; ++member)
@@ -23,7 +24,8 @@ INLINE void store_row(const DecodeParams& params, const Split& split, const Row&
     float2 part = maxima_and_sums[member][row.index % 8];
     weights[member] = exp2_fast(part.x - row_max), sum = fmaf(part.y, weights[member], sum);
   }
-  auto& partial = partial_row<Config>(p, split.row + row.index);
+  auto& partial =
+      CLUSTERED ? row_in_cluster(params.schedule, team, row.index) : partial_row<Config>(p, split.row + row.index);
   u16* out = p.tensors.out + p.layout.out(split.rows.seq, row.token, row.head);
   bool whole = !split.row;
   if (whole) {
@@ -72,7 +74,7 @@ INLINE void store_split(const DecodeParams& params, const Team& team, const Spli
     team_sync();
     NO_UNROLL for (int index = 8 * octet + team.member; index < min(8 * octet + 8, rows); index += TEAM_WARPS)
       if (Row row(split.rows, params.schedule.pack, index); row.exists)
-        store_row(params, split, row, spent - team.member * STAGES, maxima_and_sums + warp - team.member,
+        store_row(params, team, split, row, spent - team.member * STAGES, maxima_and_sums + warp - team.member,
                   attention.v_scale);
     team_sync();
   }

@@ -1,6 +1,6 @@
 // Barriers: named ones for groups of warps, and the shared-memory ones that the copy engine can signal.
 #pragma once
-#include "ptx/basics.cuh"
+#include "ptx/cluster.cuh"
 
 INLINE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 INLINE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
@@ -13,10 +13,8 @@ INLINE bool elect_one() {
   return elected;
 }
 
-// The cluster's barrier, in two halves. It orders only the `Barrier::init`s that were fenced, and so is cheap.
+// Lets `cluster_arrive` publish them.
 INLINE void fence_barrier_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 struct Barrier {
   u64 state;

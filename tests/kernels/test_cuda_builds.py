@@ -31,6 +31,10 @@ ON_HOPPER = {
     **{f"{d}-{dv}-scores": paged_call(dim=d, v_dim=dv, **SCORE_OPTIONS) for d, dv in HEAD_SIZES},
     **{f"{d}-{dv}-decode": paged_call((4, 4), dim=d, v_dim=dv) for d, dv in HEAD_SIZES},
     **{f"{d}-{dv}-decode-scores": paged_call((4, 4), dim=d, v_dim=dv, **SCORE_OPTIONS) for d, dv in HEAD_SIZES},
+    **{f"{d}-{dv}-clusters": paged_call((1, 4), capacity=512, dim=d, v_dim=dv) for d, dv in HEAD_SIZES[::2]},
+    "clusters-everything": paged_call(
+        ONE_QUERY, capacity=512, **EVERYTHING | SCORE_OPTIONS | {"batch_invariant": False}
+    ),
     "64-short-prompts": prefill_call((16384,), batch=1024, dim=64),
     "float16-softcap": paged_call(dtype=torch.float16, softcap=50.0),
     "draft-on-small-pages": paged_call(page_size=1, dim=256, **DRAFT),

@@ -11,7 +11,7 @@ from support.plans import GPUS, meta, mla_call, paged_call, prefill_call
 
 from attn_ops._backends.cuda import compiler
 from attn_ops._backends.cuda.kernels import classify
-from attn_ops._backends.cuda.kernels.decode import HEAD_SIZES
+from attn_ops._backends.cuda.kernels.decode import HEAD_SIZES, STATIC_BYTES
 from attn_ops._backends.cuda.plan import make_plan
 
 SPLIT, DECODE = ["prefill", "combine"], ["decode", "combine"]
@@ -59,6 +59,14 @@ def test_every_plan_fits_the_gpu_and_64_mib(name):
         for launch in launches:
             assert launch.shared_bytes <= launch.config.shared_bytes <= gpu.shared_bytes
             assert launch.threads <= 1024 and min(launch.grid) >= 1
+
+
+def test_a_cluster_has_room_for_its_partial_results_at_every_head_size():
+    caches = ({}, {"stored": torch.float8_e5m2}, {"older_layout": True})
+    for (dim, v_dim), queries, cache in product(HEAD_SIZES, (1, 2, 4), caches):
+        call = paged_call((1, queries if dim <= 128 else 1), capacity=1024, dim=dim, v_dim=v_dim, **cache)
+        (launch,), _ = make_plan(call, GPUS["H100"])
+        assert launch.shared_bytes <= launch.config.shared_bytes <= GPUS["H100"].shared_bytes - STATIC_BYTES
 
 
 @pytest.mark.parametrize("heads", [1, 16, 71, 128])

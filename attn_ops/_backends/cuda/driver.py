@@ -77,23 +77,29 @@ def _entry_point(name: bytes) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_int)(_checked((error, address)))
 
 
+def _launch_attributes(cluster: int, pdl: bool) -> list[Any]:
+    early, grouped = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
+    early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    grouped.id, size = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, grouped.value.clusterDim
+    size.x, size.y, size.z = cluster, 1, 1
+    return [early] * pdl + [grouped] * (cluster > 1)
+
+
 @lru_cache(maxsize=1024)
 def launcher(
-    function: Any, grid: tuple[int, int], threads: int, shared_bytes: int, pdl: bool
+    function: Any, grid: tuple[int, ...], threads: int, shared_bytes: int, cluster: int, pdl: bool
 ) -> Callable[[int, bytes], None]:
     """Takes a stream and the kernel's one struct. With `pdl` it may start while the one before it still runs."""
 
     @lru_cache(maxsize=8)
     def config_for(stream: int) -> Any:
         config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.hStream = shared_bytes, stream
-        if pdl:
-            attribute = cu.CUlaunchAttribute()
-            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
+        if attributes := _launch_attributes(cluster, pdl):
+            config.attrs, config.numAttrs = attributes, len(attributes)
         return ctypes.c_void_p(config.getPtr()), config  # which owns that memory
 
     launch_kernel, handle = _entry_point(b"cuLaunchKernelEx"), ctypes.c_void_p(int(function))

@@ -38,12 +38,13 @@ class KernelLaunch(NamedTuple):
     """A kernel's one struct is its tensor maps, then the call's addresses and layout, then `tail`."""
 
     config: KernelConfig
-    grid: tuple[int, int]
+    grid: tuple[int, ...]  # of two or three dimensions
     threads: int
     shared_bytes: int = 0
     tail: bytes = b""
     maps: tuple[Callable[[Problem], TensorMap] | None, ...] = ()  # of the exact call; None leaves room for one
     entry: str | None = None  # a kernel of the config's source other than its main one
+    cluster: int = 1  # CTAs, along the grid's first dimension, unless the source sets them
 
     @property
     def kernel(self) -> str:

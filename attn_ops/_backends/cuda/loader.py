@@ -32,7 +32,7 @@ def starter(launch: KernelLaunch, device: int) -> Callable[[int, bytes], None]:
     target = compiler.target_for(gpu_of(device).capability)
     pdl = int(target.partition("_")[2].rstrip("a")) >= 90 and driver.captures_pdl()  # older code does not wait
     function = load_kernel(launch.config, launch.kernel, device, target)
-    return driver.launcher(function, launch.grid, launch.threads, launch.shared_bytes, pdl)
+    return driver.launcher(function, launch.grid, launch.threads, launch.shared_bytes, launch.cluster, pdl)
 
 
 def lone_starter(launch: KernelLaunch, device: int) -> Callable[[bytes], None]:

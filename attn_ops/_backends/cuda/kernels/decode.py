@@ -45,6 +45,7 @@ class DecodeConfig(AttentionConfig):
     v_dim: int
     whole_blocks: bool  # no 16 keys straddle pages
     rows: int
+    clustered: bool = False  # each tile has a cluster, which combines its splits
     team_warps: int = 4
     teams: int = 2
     stages: int = 2
@@ -54,7 +55,17 @@ class DecodeConfig(AttentionConfig):
         k_bytes, v_bytes = (16 * 128 * ceil_div(dim * self.stored.itemsize, 128) for dim in (self.dim, self.v_dim))
         if self.v_transposed:
             v_bytes = 16 * 32 * ceil_div(self.v_dim, 32) * self.stored.itemsize
-        return self.team_warps * self.teams * self.stages * (k_bytes + v_bytes)
+        received_bytes = self.clustered * self.rows * combine.partial_row_bytes(self.v_dim)
+        return self.teams * (self.team_warps * self.stages * (k_bytes + v_bytes) + received_bytes)
+
+
+@dataclass(frozen=True)
+class ClusterLimits:
+    """Clusters save a launch and the line, but don't balance sequences, and may leave SMs idle."""
+
+    most_iterations: int = 4  # of a team, were its sequence as long as it can be
+    most_ctas: int = 8  # the portable limit
+    usable_percent: int = 85  # of the SMs, by clusters of over two CTAs, each of which must fit into one GPC
 
 
 def decline(p: Problem, gpu: Gpu) -> str | None:
@@ -89,23 +100,55 @@ def make_config(p: Problem, gpu: Gpu) -> DecodeConfig:
     return overridden("decode", next(size for size in sizes if size.shared_bytes + STATIC_BYTES <= gpu.shared_bytes))
 
 
+def _most_keys(p: Problem) -> int:
+    """That a sequence's queries see between them, counted from the start of a block."""
+    has_window_at_end = p.window_left >= 0 and p.q_positions is None
+    return min(p.capacity, p.window_left + p.max_q_len + 15) if has_window_at_end else p.capacity
+
+
+def _cluster_shape(p: Problem, gpu: Gpu, config: DecodeConfig, tiles: int) -> tuple[int, int] | None:
+    """(CTAs, teams in each) with the most teams that all run at once, if that leaves each only a few iterations."""
+    limits, iterations = overridden("clusters", ClusterLimits()), ceil_div(_most_keys(p), 16 * config.team_warps)
+    for ctas, teams in ((8, 2), (8, 1), (4, 2), (4, 1), (2, 2), (2, 1), (1, 1)):
+        if ctas * teams * limits.most_iterations < iterations:
+            break
+        sms = gpu.sms if ctas <= 2 else gpu.sms * limits.usable_percent // 100
+        fits = ctas <= limits.most_ctas and teams <= config.teams and tiles * ctas * teams <= sms * config.teams
+        if fits and ctas * teams < 2 * iterations:
+            return ctas, teams
+    return None
+
+
+def _cta_size(config: DecodeConfig, teams: int) -> tuple[int, int]:
+    """Its threads and its shared bytes."""
+    return 32 * config.team_warps * teams, config.shared_bytes * teams // config.teams
+
+
 def plan(p: Problem, gpu: Gpu) -> Plan:
     config, sequences = make_config(p, gpu), sequences_of(p)
     head_tiles = ceil_div(p.group, config.rows)
     pack, head_sets = ceil_div(p.group, head_tiles), p.kv_heads * head_tiles
     tile_tokens = config.rows // pack
+    tiling = list(map(divisor, (pack, tile_tokens, head_tiles, head_sets)))
+    has_even_tiles = not p.packed and p.max_q_len <= tile_tokens
+    may_cluster = gpu.capability == (9, 0) and has_even_tiles and not p.batch_invariant
+    if may_cluster and (shape := _cluster_shape(p, gpu, config, p.batch * head_sets)):
+        (ctas, cta_teams), config = shape, replace(config, clustered=True)
+        tail = bytes(DecodeSchedule(StreamK(ranges=divisor(ctas * cta_teams)), *tiling))
+        grid = ctas, head_sets, p.batch
+        return Plan([KernelLaunch(config, grid, *_cta_size(config, cta_teams), tail, cluster=ctas)])
+
     most_iterations = ceil_div(p.capacity, 16 * config.team_warps) * p.batch * ceil_div(p.max_q_len, tile_tokens)
     # Opening the next sequence counts as an iteration.
     ranges = min(max(1, gpu.sms * config.teams // head_sets), most_iterations + len(sequences) - 1)
     teams = ranges * head_sets
     cta_teams = 1 if teams <= gpu.sms else config.teams  # few teams spread out, one to an SM
-    threads, shared_bytes = 32 * config.team_warps * cta_teams, config.shared_bytes * cta_teams // config.teams
+    threads, shared_bytes = _cta_size(config, cta_teams)
     partial_rows, row_bytes = min(tile_tokens, p.max_q_len) * pack, combine.partial_row_bytes(p.v_dim)
 
     split_q_len = min(max(16 // p.group, 1), p.max_q_len)
     split_passes = ceil_div(split_q_len, tile_tokens)
     max_splits = min(config.invariant_splits, ceil_div(p.capacity, INVARIANT_SPLIT_KEYS))
-    tiling = list(map(divisor, (pack, tile_tokens, head_tiles, head_sets)))
 
     def launches(part: range, jobs: int, partials: int, ctas_each: int) -> Plan:
         scratch = combine.Scratch(jobs, partials, partial_rows, row_bytes)
