@@ -45,26 +45,36 @@ INLINE Token find_token(const AppendParams& p, int token) {
   return {real ? low : 0, token - start, real};
 }
 
-// A token's position for the rotation, and where it goes. It is stored only if the page is one of the cache's.
-struct Destination {
-  i64 position, page, in_page;
+// A token's position for the rotation, and what says where it goes.
+struct Standing {
+  Token token;
+  i64 position, slot;
+  u64 key;  // its number in its sequence
 };
 
-template <bool STORES> INLINE Destination find_destination(const AppendParams& p, int number) {
+template <bool STORES> INLINE Standing read_standing(const AppendParams& p, int number) {
   Token token = find_token(p, number);
-  if (!token.real) return {0, -1};
+  if (!token.real) return {token};
   Index given = p.positions.load(p.tensors.positions, token.seq),
         length = p.seq_lens.load(p.tensors.seq_lens, token.seq);
   i64 slot = STORES ? p.slots.load(p.tensors.slots, token.seq).value() : 0;
   u64 key = length.value() + u64(token.index);
-  i64 position = p.tensors.positions ? given.value() + u64(token.index) : key;
-  if (!STORES) return {position};
-  if (p.tensors.slots) return {position, slot < 0 ? -1 : slot / p.page_size, slot % p.page_size};
-  if (key >= p.capacity) return {position, -1};
-  if (!p.tensors.block_table) return {position, token.seq, i64(key)};
+  return {token, i64(p.tensors.positions ? given.value() + u64(token.index) : key), slot, key};
+}
+
+// A token is stored only if the page is one of the cache's.
+struct Destination {
+  i64 page, in_page;
+};
+
+INLINE Destination find_destination(const AppendParams& p, const Standing& standing) {
+  const auto& [token, position, slot, key] = standing;
+  if (p.tensors.slots) return {slot < 0 ? -1 : slot / p.page_size, slot % p.page_size};
+  if (!token.real || key >= p.capacity) return {-1};
+  if (!p.tensors.block_table) return {token.seq, i64(key)};
   int entry = u32(key) / u32(p.page_size);
   Index page = p.table_entries.load(p.tensors.block_table + token.seq * p.table_row_bytes, entry);
-  return {position, page.value(), i64(key) - entry * p.page_size};
+  return {page.value(), i64(key) - entry * p.page_size};
 }
 
 template <bool IS_KEY> INLINE void rotate_row(const AppendParams& p, int cta) {
@@ -82,9 +92,10 @@ template <bool IS_KEY> INLINE void rotate_row(const AppendParams& p, int cta) {
   rotated.read(seq, index, head);
   if (IS_KEY) values.read(seq, index, head);
   rotation.read_partners(rotated);
-  Destination to = find_destination<IS_KEY>(p, token);
-  rotation.read_angles(to.position);
-  rotation.apply(rotated.source);
+  Standing standing = read_standing<IS_KEY>(p, token);
+  rotation.read_angles(standing.position);  // on their way while the table is read
+  Destination to = IS_KEY ? find_destination(p, standing) : Destination{};
+  rotation.apply(rotated.words);
   if (!IS_KEY) return rotated.write(token, 0, head);
   if (u64(to.page) < p.pages) rotated.write(to.page, to.in_page, head), values.write(to.page, to.in_page, head);
 }

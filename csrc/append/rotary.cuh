@@ -33,8 +33,8 @@ template <bool ALIGNED, bool INTERLEAVED> struct Rotation {
   const RotaryTensors& tensors;
   const RotaryLayout& layout;
   int first;
-  Vector<ELEMENT, 8> partners;
-  Vector<ANGLE, ANGLES> cos, sin;
+  Words<ELEMENT, 8> partner_words;  // unless INTERLEAVED, where they are among its own columns
+  Words<ANGLE, ANGLES> cos_words, sin_words;
   bool in_table;
 
   INLINE bool turns(int i) const { return first + (ALIGNED ? 0 : i) < 2 * layout.pairs; }
@@ -43,14 +43,14 @@ template <bool ALIGNED, bool INTERLEAVED> struct Rotation {
 
   template <class Row> INLINE void read_partners(const Row& row) {
     auto partner = [&](int i) { return row.from + (pair(i) + !is_second(i) * layout.pairs) * row.layout.source_dim; };
-    if constexpr (INTERLEAVED) {
-      UNROLL for (int i = 0; i < 8; ++i)
-        partners.bits[i] = row.source.bits[i ^ 1];
-    } else if constexpr (ALIGNED) {
-      if (turns(0)) partners = *reinterpret_cast<const Vector<ELEMENT, 8>*>(partner(0));
+    if (INTERLEAVED || !turns(0)) return;
+    if constexpr (ALIGNED) {
+      partner_words.load(partner(0));
     } else {
+      Vector<ELEMENT, 8> partners = {};
       UNROLL for (int i = 0; i < 8; ++i)
         if (turns(i)) partners.bits[i] = *partner(i);
+      partner_words.pack(partners);
     }
   }
 
@@ -60,25 +60,30 @@ template <bool ALIGNED, bool INTERLEAVED> struct Rotation {
     const Bits<ANGLE>* cos_row = tensors.cos + position * layout.cos_row;
     const Bits<ANGLE>* sin_row = tensors.sin + position * layout.sin_row;
     if constexpr (ALIGNED) {
-      cos = *reinterpret_cast<const Vector<ANGLE, ANGLES>*>(cos_row + pair(0));
-      sin = *reinterpret_cast<const Vector<ANGLE, ANGLES>*>(sin_row + pair(0));
+      cos_words.load(cos_row + pair(0)), sin_words.load(sin_row + pair(0));
     } else {
+      Vector<ANGLE, ANGLES> cos, sin;
       UNROLL for (int angle = 0; angle < ANGLES; ++angle) {
         int j = min(pair(angle * 8 / ANGLES), layout.pairs - 1);
         cos.bits[angle] = cos_row[j * layout.cos_pair], sin.bits[angle] = sin_row[j * layout.sin_pair];
       }
+      cos_words.pack(cos), sin_words.pack(sin);
     }
   }
 
   // A position that the tables lack gives NaN.
-  template <Dtype TYPE> INLINE void apply(Vector<TYPE, 8>& x) const {
+  template <Dtype TYPE> INLINE void apply(Words<TYPE, 8>& words) const {
+    if (!turns(0)) return;
+    Vector<TYPE, 8> x = words.unpacked(), partners = INTERLEAVED ? x : partner_words.unpacked();
+    Vector<ANGLE, ANGLES> cos = cos_words.unpacked(), sin = sin_words.unpacked();
     UNROLL for (int i = 0; i < 8; ++i) {
       if (!turns(i)) break;
       Real along = real_of(x, i) * real_of(cos, i * ANGLES / 8);
-      Real across = real_of(partners, i) * real_of(sin, i * ANGLES / 8);
+      Real across = real_of(partners, i ^ INTERLEAVED) * real_of(sin, i * ANGLES / 8);
       Real turned = !in_table ? __int_as_float(0x7fc00000) : is_second(i) ? along + across : along - across;
       if constexpr (TYPE == Dtype::float64) x.bits[i] = __double_as_longlong(turned);
       else x.set(i, turned);
     }
+    words.pack(x);
   }
 };

@@ -36,3 +36,21 @@ template <Dtype TYPE, int COUNT> struct alignas(COUNT * sizeof(Bits<TYPE>) < 16 
     else bits[i] = pack_pair<TYPE>(x, 0);
   }
 };
+
+// A vector in whole words. Left to itself, the compiler takes one apart in the branch that loads it, and so waits for
+// each load before it starts the next.
+template <Dtype TYPE, int COUNT> struct alignas(Vector<TYPE, COUNT>) Words {
+  u32 words[sizeof(Vector<TYPE, COUNT>) / 4];
+
+  INLINE void load(const Bits<TYPE>* from) { *this = *reinterpret_cast<const Words*>(from); }
+  INLINE void pack(const Vector<TYPE, COUNT>& vector) { memcpy(words, &vector, sizeof(words)); }
+
+  INLINE Vector<TYPE, COUNT> unpacked() const {
+    Words copy;
+    UNROLL for (int i = 0; i < sizeof(words) / 4; ++i)
+      asm volatile("mov.b32 %0, %1;" : "=r"(copy.words[i]) : "r"(words[i]));
+    Vector<TYPE, COUNT> vector;
+    memcpy(&vector, &copy, sizeof(words));
+    return vector;
+  }
+};

@@ -36,7 +36,7 @@ template <bool ALIGNED, Dtype TO = STORED> struct Columns {
   const WriteLayout& layout;
   int first;
   const Bits<ELEMENT>* from;  // the row
-  Vector<ELEMENT, 8> source;
+  Words<ELEMENT, 8> words;
   float scale;
 
   INLINE void read(int seq, int token, int head) {
@@ -44,15 +44,18 @@ template <bool ALIGNED, Dtype TO = STORED> struct Columns {
     from = tensors.source + layout.source(seq, token, head);
     scale = TO != ELEMENT && tensors.scale ? tensors.scale[head * layout.scale_head] : 1;
     if constexpr (ALIGNED) {
-      source = *reinterpret_cast<const Vector<ELEMENT, 8>*>(from + first);
+      words.load(from + first);
     } else {
+      Vector<ELEMENT, 8> source;
       UNROLL for (int i = 0; i < 8; ++i)
         source.bits[i] = from[min(first + i, layout.size - 1) * layout.source_dim];
+      words.pack(source);
     }
   }
 
   INLINE void write(i64 page, i64 in_page, int head) const {
     if (first >= layout.size) return;
+    Vector<ELEMENT, 8> source = words.unpacked();
     Vector<TO, 8> stored;
     UNROLL for (int i = 0; i < 8; ++i) {
       if constexpr (TO == ELEMENT) stored.bits[i] = source.bits[i];
