@@ -19,7 +19,8 @@ def _shapes(cache: PagedKVCache) -> list[tuple[int, int]]:
     most_tokens = max(min(cache._max_step_tokens, LONGEST_CALL), cache._max_sequences)
     batches = {1, min(2, cache._max_sequences), cache._max_sequences}
     extra_tokens = [0, *(1 << power for power in range(most_tokens.bit_length()))]
-    return sorted({(batch, min(batch + extra, most_tokens)) for batch in batches for extra in extra_tokens})
+    decodes = {(1 << power, 1 << power) for power in range(cache._max_sequences.bit_length())}
+    return sorted(decodes | {(batch, min(batch + extra, most_tokens)) for batch in batches for extra in extra_tokens})
 
 
 def compile_kernels(

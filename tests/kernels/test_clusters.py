@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support.strategies import cases, examples, variant_id, variants
 
 from attn_ops._backends.cuda.plan import make_plan
 from attn_ops._ops.run import memo_for
+from attn_ops.serving._kernels import _shapes
 
 # (sequences, capacity) with 8 KV heads, and the cluster that a tile then has on an H100: (CTAs, teams in each).
 SHAPES = {
@@ -52,10 +54,27 @@ def test_others_take_stream_k():
     assert cluster_of(prefill_call((1, 1), (1, 10_000))) is None
 
 
+def test_a_few_clusters_take_only_what_stream_k_would_spread_no_wider():
+    shapes = [cluster_of(paged_call((1, 1), capacity=capacity, heads=8, kv_heads=2)) for capacity in (1024, 1040)]
+    assert shapes == [(8, 2), None]
+
+
 def test_a_window_makes_a_wide_table_short_if_it_ends_with_the_keys():
     call = paged_call((4, 1), capacity=2**20, window_left=127)
     assert cluster_of(call) == (4, 1)
     assert cluster_of(call.replace(q_positions=meta(4, dtype=torch.int32))) is None
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3, 8])
+@pytest.mark.parametrize("capacity", [256, 2048, 4096])
+def test_compile_kernels_meets_the_builds_of_every_batch_size(kv_heads, capacity):
+    def builds(batches):
+        calls = (paged_call((batch, 1), capacity=capacity, heads=4 * kv_heads, kv_heads=kv_heads) for batch in batches)
+        return {launch.config for call in calls for launch in make_plan(call, GPUS["H100"]).launches}
+
+    for most in (7, 50):
+        shapes = _shapes(SimpleNamespace(_max_sequences=most, _max_step_tokens=most))
+        assert builds(batch for batch, tokens in shapes if batch == tokens) == builds(range(1, most + 1))
 
 
 LLAMA = Case("paged", (), (), "single", group=4, kv_heads=8, head_sizes=(128, 128), dtype=torch.bfloat16)
@@ -98,7 +117,7 @@ def test_either_division_takes_any_options(device, variant, most_iterations, dat
     q_lens = (data.draw(st.integers(1, 2)),) * len(case.k_lens)
     case = replace(case, q_form="dense", q_lens=q_lens, group=min(case.group, 4), batch_invariant=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ATTN_OPS_CONFIG", f"clusters.most_iterations={most_iterations}")
+        patch.setenv("ATTN_OPS_CONFIG", f"clusters.most_iterations={most_iterations},clusters.least_percent=0")
         memo_for.cache_clear()
         try:
             Call(case, device).check("cuda")

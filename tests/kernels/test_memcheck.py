@@ -52,7 +52,7 @@ FOR_CUDA = {
     "tiny_prompts": replace(PAGED, op="prefill", head_sizes=(128, 128), q_lens=(4,) * 300, k_lens=(4,) * 300),
     "few_rows": replace(SPLIT, q_form="dense", q_lens=(3, 3, 3), page_size=5, draft=3, fp8=torch.float8_e4m3fn),
     "few_rows_in_ranges": replace(SPLIT, q_form="dense", q_lens=(3, 3, 3), key_ranges="wild"),
-    "few_rows_in_a_wide_table": replace(SPLIT, q_form="dense", q_lens=(3, 3, 3), spare_pages=300),
+    "clusters_of_eight": replace(SPLIT, q_form="dense", q_lens=(7,) * 4, k_lens=(17, 2500, 0, 2100)),
     "clusters_of_one": replace(PAGED, q_form="single", q_lens=(1,) * 5, k_lens=(5, 60, 0, 1, 33), group=7),
     "odd_head_sizes": replace(SPLIT, op="prefill", head_sizes=(100, 33)),
     "aligned_mask": replace(MASKED, k_lens=(272,) * 2),

@@ -12,8 +12,8 @@ tl = triton.language
 pytestmark = pytest.mark.skipif(not HAS_GPU or torch.cuda.get_device_capability() < (9, 0), reason="needs a Hopper GPU")
 
 CASES = {
-    "short_decode": Case("paged", (1,) * 4, (700, 33, 2000, 100), "single", group=4, kv_heads=2),
-    "decode": Case("paged", (1,) * 4, (700, 33, 5000, 100), "single", group=4, kv_heads=2),
+    "short_decode": Case("paged", (1,) * 4, (700, 33, 1000, 100), "single", group=4, kv_heads=2),
+    "decode": Case("paged", (1,) * 4, (700, 33, 2000, 100), "single", group=4, kv_heads=2),
     "mixed": Case("paged", (1, 90, 2, 1), (700, 333, 2000, 100), group=4, kv_heads=2),
     "prefill": Case("prefill", (70, 200, 1), (90, 200, 33), group=4, kv_heads=2),
     "split_chunk": Case("paged", (90,), (2500,), group=4, kv_heads=2),

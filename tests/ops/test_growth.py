@@ -92,12 +92,12 @@ def test_keys_and_values_must_still_agree(observe):
         observe(head_major(8, v_len=7))
 
 
-def test_a_mask_must_still_fit(observe):
+def test_a_mask_must_still_fit():
     mask = torch.ones(1, 5, dtype=torch.bool)
     for _ in range(3):
-        observe(head_major(5), attn_mask=mask)
+        attn_ops.prefill(*head_major(5), attn_mask=mask)
     with pytest.raises(ValueError, match="attn_mask has shape"):
-        observe(head_major(6), attn_mask=mask)
+        attn_ops.prefill(*head_major(6), attn_mask=mask)
 
 
 def test_empty_calls_keep_their_own_shapes():

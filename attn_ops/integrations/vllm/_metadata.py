@@ -80,9 +80,10 @@ def warm_up_steps(config: VllmConfig, page_size: int, device: torch.device) -> I
     most_sequences = min(config.scheduler_config.max_num_seqs, most_tokens)
     width = -(-config.model_config.max_model_len // page_size)
     slots = torch.full((most_tokens,), -1, device=device)
-    for batch in {1, min(2, most_sequences), most_sequences}:
+    ends = {1, min(2, most_sequences), most_sequences}
+    for batch in ends | {1 << power for power in range(most_sequences.bit_length())}:
         offsets, table = (torch.zeros(shape, dtype=torch.int32, device=device) for shape in (batch + 1, (batch, width)))
         ladder = {batch, *(min(batch + (1 << power), most_tokens) for power in range(most_tokens.bit_length()))}
-        for tokens in ladder:
+        for tokens in ladder if batch in ends else [batch]:
             packed = tokens > batch or _always_packed(config)
             yield AttnOpsMetadata(tokens, offsets, offsets[:batch], table, slots[:tokens], True, packed)

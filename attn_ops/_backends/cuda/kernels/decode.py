@@ -27,6 +27,7 @@ HEAD_SIZES = {(192, 128), *((dim, dim) for dim in range(64, 257, 16))}
 
 STATIC_BYTES = 11 << 10  # of shared memory, beside the stages
 INVARIANT_SPLIT_KEYS = 256  # the least, as in csrc/decode/schedule.cuh
+CLUSTER_SHAPES = ((8, 2), (8, 1), (4, 1), (2, 2), (2, 1), (1, 1))  # CTAs, and teams in each; 8 is the portable limit
 
 DecodeSchedule = struct(
     "DecodeSchedule",
@@ -64,7 +65,7 @@ class ClusterLimits:
     """Clusters save a launch and the line, but don't balance sequences, and may leave SMs idle."""
 
     most_iterations: int = 4  # of a team, were its sequence as long as it can be
-    most_ctas: int = 8  # the portable limit
+    least_percent: int = 40  # of the teams that the GPU has room for; with fewer, each may have only one iteration
     usable_percent: int = 85  # of the SMs, by clusters of over two CTAs, each of which must fit into one GPC
 
 
@@ -109,13 +110,13 @@ def _most_keys(p: Problem) -> int:
 def _cluster_shape(p: Problem, gpu: Gpu, config: DecodeConfig, tiles: int) -> tuple[int, int] | None:
     """(CTAs, teams in each) with the most teams that all run at once, if that leaves each only a few iterations."""
     limits, iterations = overridden("clusters", ClusterLimits()), ceil_div(_most_keys(p), 16 * config.team_warps)
-    for ctas, teams in ((8, 2), (8, 1), (4, 2), (4, 1), (2, 2), (2, 1), (1, 1)):
-        if ctas * teams * limits.most_iterations < iterations:
-            break
-        sms = gpu.sms if ctas <= 2 else gpu.sms * limits.usable_percent // 100
-        fits = ctas <= limits.most_ctas and teams <= config.teams and tiles * ctas * teams <= sms * config.teams
-        if fits and ctas * teams < 2 * iterations:
-            return ctas, teams
+    for ctas, teams in CLUSTER_SHAPES:
+        ranges, room = ctas * teams, gpu.sms * config.teams
+        usable = room if ctas <= 2 else room * limits.usable_percent // 100
+        if teams <= config.teams and tiles * ranges <= usable and ranges < 2 * iterations:
+            is_thin = 100 * tiles * ranges < limits.least_percent * room
+            most = min(limits.most_iterations, 1) if is_thin else limits.most_iterations
+            return (ctas, teams) if iterations <= ranges * most else None
     return None
 
 
