@@ -76,7 +76,7 @@ from support.cases import Call, Case
 
 def in_a_new_process():
     if (child := os.fork()) == 0:
-        Call(Case("paged", (1, 1), (900, 5), "single"), torch.device("cuda", 0), "cpu").check("cuda")
+        Call(Case("paged", (1, 1), (9000, 5), "single"), torch.device("cuda", 0), "cpu").check("cuda")
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
 
