@@ -61,8 +61,8 @@ def test_gradients_match_the_oracle(backend, device, variant, data):
 
 def test_hundreds_of_rows_that_give_one_key_nearly_all_their_weight(backend, device, request):
     """A known limit, which docs/training.md describes. The property above can draw such a case too."""
-    if backend != "torch":
-        reason = "the kernels take delta from the rounded `out`"
+    if backend == "cuda":
+        reason = "the kernel takes delta from the rounded `out`"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     case = Case("prefill", (4,), (2,), "dense", group=128, head_sizes=(96, 96), causal=False, scores="falling", seed=29)
     Training(case, device, through_lse=False).check(backend)
