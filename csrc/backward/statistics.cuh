@@ -1,10 +1,6 @@
 // The pass over all rows that comes before the main kernel. It is bound by memory.
 #pragma once
-#include "backward/params.cuh"
-#include "ptx/vector.cuh"
-
-constexpr int ROW_LANES = 4;
-using Chunk = Vector<ELEMENT, 8>;
+#include "backward/few_keys.cuh"
 
 // The row that this thread shares with its neighbours.
 struct RowOfThread {
@@ -128,6 +124,11 @@ INLINE void find_statistics(const BackwardParams& params) {
     bool tied = maybe_tied && highest.value <= ABSORBING && highest.value > 2 * lse;  // a sink may lie far above them
     if (tied) shift = highest.value;
     if (ADDITIVE && stores) params.tensors.shares[row.head_major(params.layout)] = tied ? reciprocal(highest.count) : 1;
+  }
+  bool has_few = sighted && sequence.keys.live.size() <= FEW_KEYS && !p.tensors.sinks && fabsf(lse) < COARSE_LSE;
+  if (__any_sync(ALL_LANES, has_few)) {
+    FewKeys few{entry, token, row.head, seq, sequence, has_few ? keys : Range{0, 0}};
+    product.sum = few.delta(params, grad_out, lse, product.sum);
   }
   if (stores)
     params.tensors.statistics[row.head_major(params.layout)] = {sighted ? shift : -MINUS_INFINITY,

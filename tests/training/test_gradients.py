@@ -59,13 +59,19 @@ def test_gradients_match_the_oracle(backend, device, variant, data):
     Training(case, device, dropout_p, through_lse=data.draw(st.booleans())).check(backend)
 
 
-def test_hundreds_of_rows_that_give_one_key_nearly_all_their_weight(backend, device, request):
-    """A known limit, which docs/training.md describes. The property above can draw such a case too."""
-    if backend == "cuda":
-        reason = "the kernel takes delta from the rounded `out`"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-    case = Case("prefill", (4,), (2,), "dense", group=128, head_sizes=(96, 96), causal=False, scores="falling", seed=29)
-    Training(case, device, through_lse=False).check(backend)
+ONE_HOT = Case("prefill", (4,), (2,), "dense", group=128, head_sizes=(96, 96), causal=False, scores="falling", seed=29)
+FEW_KEYS = {
+    "one-hot": ONE_HOT,
+    "biased": replace(ONE_HOT, q_lens=(4,) * 3, k_lens=(2,) * 3, kv_heads=2, window_left=1, alibi="heads", seed=77),
+    "capped": replace(RAGGED, k_lens=(16, 3, 17, 0), head_sizes=(40, 72), softcap=1.5, seq_starts=(1, 0, 2, 0)),
+    "masked": replace(DENSE, k_lens=(9, 9), causal=False, attn_mask="random", mask_dtype=torch.float16),
+}
+
+
+@pytest.mark.parametrize(("name", "dropout_p"), [*((name, 0.0) for name in FEW_KEYS), ("capped", 0.3)])
+def test_few_keys_do_not_get_the_rounding_of_out(backend, device, name, dropout_p):
+    """In the first two, hundreds of rows give one key nearly all their weight, and its gradient is tiny."""
+    Training(FEW_KEYS[name], device, dropout_p, through_lse=False).check(backend)
 
 
 @pytest.mark.parametrize("name", EDGES)

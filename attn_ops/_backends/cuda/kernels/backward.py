@@ -93,8 +93,9 @@ def decline(call: Backward) -> str | None:
     if (p.tokens + p.batch + p.pages * p.capacity) * p.heads >= 2**30:
         return "its backward kernel takes fewer than 2^30 queries and keys, over all heads"
     mask = None if p.attn_mask is None else p.broadcast_mask
-    if not has_short_strides(p.v) or (mask is not None and mask.shape[2] > 1 and mask.stride(2) * mask.itemsize >> 32):
-        return "it needs less than 4 GiB from one value to the next, and from one row of attn_mask to the next"
+    has_long_rows = mask is not None and mask.shape[2] > 1 and mask.stride(2) * mask.itemsize >> 32
+    if not (has_short_strides(p.k) and has_short_strides(p.v)) or has_long_rows:
+        return "it needs less than 4 GiB from one key to the next, and from one row of attn_mask to the next"
     return classify.decline(p)
 
 
