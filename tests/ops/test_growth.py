@@ -73,7 +73,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_any_other_difference_is_noticed_in_either_order(name, observe):
+def test_any_other_difference_is_noticed(name, observe):
     args, options = OTHERS[name]
     assert [observe(head_major(n))[1] for n in (5, 6, 7)] == [True, True, False]
     assert observe(args, **options)[1]
